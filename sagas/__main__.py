@@ -1,0 +1,3 @@
+from sagas.console.cli import main
+
+main(prog_name="sagas")

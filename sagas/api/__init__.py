@@ -1,0 +1,1 @@
+"""What application code calls: sagas, runs and their status."""

@@ -1,0 +1,121 @@
+import time
+from typing import Any
+from uuid import UUID
+
+from sagas.api.status import Status
+from sagas.core.errors import InvalidInput, NotFound, Refused
+from sagas.core.events import Answer, Cancel, Event, Outcome, Renew, Resolve
+from sagas.core.state import RESTING
+from sagas.definition.blueprint import Blueprint
+from sagas.definition.calls import clipped, encode_result
+from sagas.definition.durations import Duration, seconds
+from sagas.definition.outcomes import Done, NotDone, Rejected
+from sagas.definition.steps import Operation
+from sagas.runtime import installation
+from sagas.runtime.engine import Engine
+from sagas.runtime.transactions import Transaction
+
+MAX_POLL_PAUSE = 0.25
+
+
+class Run:
+    """A handle on one run. `created` is true only for the `start` that made it."""
+
+    def __init__(
+        self, engine: Engine, id: str, created: bool = False, joined: Transaction | None = None
+    ) -> None:
+        self.id, self.created = id, created
+        self._engine, self._joined = engine, joined
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def status(self) -> Status:
+        execute = self._joined.execute if self._joined and self._joined.is_open() else None
+        return Status(self._engine, self._engine.load(self.id, execute))
+
+    def wait(self, timeout: Duration | None = None) -> Status:
+        """Returns at `completed`, `failed` or `manual_intervention`, or raises `TimeoutError`."""
+        self._refuse_inside_transaction("wait for")
+        began = time.monotonic()
+        limit = float("inf") if timeout is None else seconds("timeout", timeout, error=InvalidInput)
+        while True:
+            state = self._engine.store.reads.state(self.id)
+            if state is None or state in RESTING:
+                status = self.status()
+                if status.state in RESTING:
+                    return status
+            waited = time.monotonic() - began
+            if waited >= limit:
+                raise TimeoutError(f"run {self.id} is still {state} after {limit:g} s")
+            time.sleep(min(0.002 + waited / 10, MAX_POLL_PAUSE, limit - waited))
+
+    def cancel(self, reason: str = "") -> Status:
+        """Unwinds the run, once every attempt in flight has an outcome."""
+        return self._apply(Cancel(clipped(reason)))
+
+    def retry(self, reason: str = "") -> Status:
+        """Gives a parked run fresh budgets. It never repeats an operation on a guess."""
+        return self._apply(Renew(clipped(reason)))
+
+    def resolve(
+        self,
+        operation: str | Operation[..., Any],
+        outcome: Done[Any] | NotDone | Rejected,
+        reason: str = "",
+    ) -> Status:
+        """Answers for an operation as its reconciler would."""
+        return self._resolve(operation, outcome, reason, as_json=False)
+
+    def _resolve(
+        self, operation: str | Operation[..., Any], outcome: object, reason: str, as_json: bool
+    ) -> Status:
+        name = operation if isinstance(operation, str) else self._saga().name_of(operation)
+        match outcome:
+            case Done():
+                saga, storage = self._saga(), self._engine.settings.storage
+                if self.status().has_step(name) and name not in saga.steps:
+                    raise Refused(f"the step {name} is no longer defined; retire it instead")
+                value = encode_result(saga, name, outcome.value, storage, as_json)
+                answer = Answer(Outcome.DONE, value=value)
+            case NotDone():
+                answer = Answer(Outcome.NOT_DONE, new_key=bool(outcome.new_key))
+            case Rejected():
+                answer = Answer(Outcome.REJECTED, clipped(outcome.reason))
+            case _:
+                raise InvalidInput(
+                    "the outcome must be Done(result), NotDone() or Rejected(reason)"
+                )
+        return self._apply(Resolve(name, answer, clipped(reason)))
+
+    def _saga(self) -> Blueprint:
+        return self.status().definition
+
+    def _apply(self, event: Event) -> Status:
+        self._refuse_inside_transaction("change")
+        return Status(self._engine, self._engine.apply(self.id, event))
+
+    def _refuse_inside_transaction(self, verb: str) -> None:
+        if self._joined and self._joined.is_open():
+            raise Refused(
+                f"cannot {verb} a run inside the transaction that starts it: no worker sees the "
+                "run until that commits"
+            )
+
+
+def get(run_id: str | UUID) -> Run:
+    """The run with this id."""
+    engine = installation.current()
+    try:
+        canonical = str(UUID(str(run_id).strip()))
+    except ValueError:
+        raise NotFound("that is not a run id, which is a UUID") from None
+    if engine.store.reads.state(canonical) is None:
+        raise NotFound(f"there is no run {canonical}")
+    return Run(engine, canonical)

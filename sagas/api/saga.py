@@ -1,0 +1,61 @@
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from sagas.api.run import Run
+from sagas.core.errors import DefinitionError, InvalidInput, NotFound
+from sagas.definition.blueprint import Blueprint
+from sagas.definition.inputs import Accepted
+from sagas.runtime import installation, starting, transactions
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+    from sqlalchemy.orm import Session, scoped_session
+
+    Joinable = Connection | Session | scoped_session[Any]
+
+Input = BaseModel | Mapping[str, Any]
+
+
+class Saga(Blueprint):
+    """Steps in order, each with a compensation. The `key` fields of the input name a run."""
+
+    def __init__(self, name: str, *, input: type[BaseModel], key: str | tuple[str, ...]) -> None:
+        super().__init__(name, input=input, key=key)
+        caller = sys._getframe(1)
+        top_level = caller.f_code.co_name == "<module>"
+        place = f"{caller.f_code.co_filename}:{caller.f_lineno}" if top_level else None
+        installation.define(self, place)
+
+    def start(self, input: Input, connection: "Joinable | None" = None) -> Run:
+        """Starts a run, or returns the one that has this key and input."""
+        accepted = self.input.accept(input, installation.current().settings.storage)
+        return start_accepted(self, [accepted], connection)[0]
+
+    def start_many(
+        self, inputs: Iterable[Input], connection: "Joinable | None" = None
+    ) -> list[Run]:
+        """`start` for each input, in one transaction: after an error, none has been started."""
+        if isinstance(inputs, Mapping | BaseModel | str):
+            raise InvalidInput("start_many takes a list of inputs; use start for one")
+        accepted = starting.accept_all(installation.current(), self, inputs)
+        return start_accepted(self, accepted, connection)
+
+    def get(self, key: object) -> Run:
+        """The run with this key: a value, or a tuple where the key has several fields."""
+        engine, text = installation.current(), self.input.key_text(key)
+        for found in engine.store.reads.summaries(1, saga=self.name, key=text):
+            return Run(engine, found.id)
+        raise NotFound(f"{self.name} has no run with this key")
+
+
+def start_accepted(saga: Blueprint, inputs: Sequence[Accepted], connection: object) -> list[Run]:
+    engine = installation.current()
+    if engine.sagas[saga.name] is not saga:
+        raise DefinitionError(f"a later saga has taken the name {saga.name!r}; rename one")
+    engine.store  # noqa: B018 - a missing schema is named before the caller's transaction is used
+    joined = transactions.join(engine, connection)
+    started = starting.start(engine, saga, inputs, joined)
+    return [Run(engine, each.run_id, each.created, joined) for each in started]

@@ -1,0 +1,43 @@
+"""`sagas dev`: a worker with beat inside it, printing each transition."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import click
+from celery import signals
+
+from sagas.runtime.engine import Engine
+from sagas.runtime.logs import logger
+
+
+def serve(engine: Engine, concurrency: int) -> int:
+    engine.migrate()
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+    def greet(**_: Any) -> None:
+        click.echo(f"Ready: {', '.join(engine.sagas) or 'no sagas'} on {engine.database}")
+        click.echo(f"Start a run with `{engine.command('start SAGA JSON')}`. Ctrl-C stops.")
+
+    signals.worker_ready.connect(greet)
+    with TemporaryDirectory() as folder:
+        worker = engine.app.Worker(
+            hostname=f"dev-{os.getpid()}@localhost",
+            concurrency=concurrency,
+            beat=True,
+            schedule_filename=str(Path(folder, "beat")),
+            loglevel=logging.WARNING,
+            quiet=True,
+            redirect_stdouts=False,
+            without_mingle=True,
+            without_gossip=True,
+        )
+        worker.start()
+    return int(worker.exitcode or 0)

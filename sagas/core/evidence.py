@@ -1,0 +1,223 @@
+"""What reports, lookups and silence prove about an operation."""
+
+from zlib import crc32
+
+from sagas.core.draft import Draft
+from sagas.core.errors import Refused
+from sagas.core.events import Answer, Finding, Outcome, Report, Tick
+from sagas.core.state import Attempt, Cause, Hold, Operation, Phase, Standing
+
+MAX_LOOKUP_DELAY = 60
+
+
+def report(draft: Draft, event: Report) -> None:
+    operation, answer = draft.edit(event.operation), event.answer
+    attempt = operation.claim(event.token)
+    if not isinstance(attempt, Attempt) or attempt.reported:
+        return
+    late = attempt.standing is not Standing.RUNNING
+    if attempt.atomic and answer.outcome is Outcome.DONE:
+        if late or draft.now > attempt.deadline:
+            raise Refused("the attempt was revoked, so its transaction must not commit")
+    elif attempt.atomic and answer.outcome is Outcome.UNKNOWN:
+        answer = Answer(Outcome.TRY_AGAIN, answer.reason)
+    draft.note(f"late_{answer.outcome}" if late else answer.outcome, operation.name,
+               attempt.number, answer.reason)  # fmt: skip
+    attempt.reported = True
+    if attempt.stopped_at is None or answer.outcome in (Outcome.DONE, Outcome.UNKNOWN):
+        attempt.stopped_at = draft.now
+    if operation.phase is not Phase.OPEN and draft.plan.never_parks(operation.name):
+        return
+    _reconsider(draft, operation)
+    match answer.outcome:
+        case Outcome.DONE:
+            _succeeded(draft, operation, attempt, answer)
+        case Outcome.UNKNOWN:
+            _errored(draft, operation, attempt, answer.reason)
+        case Outcome.REJECTED:
+            _rejected(draft, operation, attempt, answer.reason)
+        case Outcome.TRY_AGAIN | Outcome.NOT_DONE:
+            attempt.standing = Standing.NO_EFFECT
+            _back_off(draft, operation, answer.reason, answer.after)
+        case Outcome.UNBOUND | Outcome.HANDED_BACK:
+            _not_entered(draft, operation, attempt, answer)
+
+
+def finding(draft: Draft, event: Finding) -> None:
+    operation, answer = draft.edit(event.operation), event.answer
+    lookup = operation.claim(event.token)
+    if lookup is None and (answer.outcome is not Outcome.DONE or operation.phase is Phase.DONE):
+        return  # a repeat, or a lookup that was given up and proves nothing
+    if lookup:
+        _end_lookup(draft, operation, answer.after)
+    denies = answer.outcome in (Outcome.NOT_DONE, Outcome.REJECTED)
+    too_early = denies and not (lookup and lookup.quiet)
+    detail = "too early to be believed" if too_early else answer.reason
+    draft.note(f"found_{answer.outcome}", operation.name, len(operation.attempts), detail)
+    if operation.phase is Phase.DONE or too_early:
+        return
+    if operation.phase is Phase.FAILED and draft.plan.never_parks(operation.name):
+        return
+    if answer.outcome is Outcome.DONE:
+        _reconsider(draft, operation)
+        if any(attempt.key > event.key for attempt in operation.attempts):
+            _dispute(operation, "an effect showed up under an earlier key")
+        finish(draft, operation, answer, event.key)
+    elif denies:
+        judge_not_done(operation)
+        if answer.outcome is Outcome.REJECTED:
+            operation.rejection = answer.reason
+    elif answer.outcome is Outcome.UNBOUND:
+        park(draft, operation, Cause.UNBOUND, f"its reconciler cannot be called: {answer.reason}")
+
+
+def silence(draft: Draft, operation: Operation, tick: Tick) -> None:
+    """Deadlines and leases. Only the sweeper knows the leases, so only a tick comes here."""
+    for claim in (*operation.attempts, operation.lookup):
+        if claim is None or (isinstance(claim, Attempt) and claim.stopped_at is not None):
+            continue
+        renewed = tick.leases.get(claim.token, 0)
+        claim.lease_until = max(claim.lease_until, renewed, tick.grace_until)
+        lapsed, overdue = draft.now >= claim.lease_until, draft.now >= claim.deadline
+        if not (lapsed or overdue):
+            continue
+        reason = "its deadline passed" if overdue else "its worker stopped renewing the lease"
+        if not isinstance(claim, Attempt):
+            draft.note("found_unknown", operation.name, len(operation.attempts), reason)
+            _end_lookup(draft, operation, None)
+            continue
+        if claim.atomic or (lapsed and overdue):
+            claim.stopped_at = draft.now
+        if claim.standing is Standing.RUNNING:
+            draft.note(
+                "revoked" if claim.atomic else "unknown", operation.name, claim.number, reason
+            )
+            claim.standing = Standing.NO_EFFECT if claim.atomic else Standing.UNKNOWN
+            operation.waiting_since = draft.now
+            _back_off(draft, operation, reason)
+
+
+def finish(draft: Draft, operation: Operation, answer: Answer, key: int) -> None:
+    operation.phase, operation.key = Phase.DONE, key
+    operation.result, operation.reason, operation.lookup = answer.value, "", None
+    if operation.hold and operation.hold.cause is not Cause.DISPUTED:
+        operation.hold = None
+    if answer.value is None and not draft.plan.never_parks(operation.name):
+        reason = f"it took effect, but its result cannot be stored: {answer.reason}"
+        park(draft, operation, Cause.UNSTORABLE, reason)
+
+
+def judge_not_done(operation: Operation) -> None:
+    for attempt in operation.having(Standing.UNKNOWN):
+        attempt.standing = Standing.JUDGED
+
+
+def fail(draft: Draft, operation: Operation, reason: str) -> None:
+    operation.phase, operation.reason, operation.lookup = Phase.FAILED, reason, None
+    draft.note("gave_up", operation.name, len(operation.attempts) or None, reason)
+
+
+def park(draft: Draft, operation: Operation, cause: Cause, reason: str) -> None:
+    if draft.plan.never_parks(operation.name):
+        fail(draft, operation, reason)
+    elif operation.hold is None:
+        operation.hold = Hold(cause, reason)
+
+
+def _succeeded(draft: Draft, operation: Operation, attempt: Attempt, answer: Answer) -> None:
+    if _may_be_second_effect(draft, operation, attempt) and not draft.plan.never_parks(
+        operation.name
+    ):
+        _dispute(operation, f"attempt {attempt.number} succeeded, and may not be the only effect")
+    attempt.standing = Standing.DONE
+    if operation.result is None:
+        finish(draft, operation, answer, attempt.key)
+
+
+def _errored(draft: Draft, operation: Operation, attempt: Attempt, reason: str) -> None:
+    if operation.phase is Phase.DONE:
+        contradicts = _may_be_second_effect(draft, operation, attempt)
+    else:
+        contradicts = attempt.standing is Standing.JUDGED
+        operation.phase, operation.waiting_since = Phase.OPEN, draft.now
+        _back_off(draft, operation, reason)
+    if contradicts and not draft.plan.never_parks(operation.name):
+        _dispute(
+            operation, f"attempt {attempt.number} was given up, ran on, and may have an effect"
+        )
+    attempt.standing = Standing.UNKNOWN
+    for claim in (*operation.attempts, operation.lookup):
+        if claim:
+            claim.quiet = False
+
+
+def _rejected(draft: Draft, operation: Operation, attempt: Attempt, reason: str) -> None:
+    attempt.standing = Standing.NO_EFFECT
+    if operation.phase is not Phase.OPEN:
+        return
+    operation.rejection = reason
+    # An idempotent provider would have answered with the key's effect, had there been one.
+    if (
+        attempt.quiet
+        and attempt is operation.attempts[-1]
+        and draft.now <= operation.key_expiry(attempt.key)
+        and all(other.key == attempt.key for other in operation.in_doubt)
+        and not draft.plan.policy(operation.name).reconciled
+    ):
+        judge_not_done(operation)
+
+
+def _not_entered(draft: Draft, operation: Operation, attempt: Attempt, answer: Answer) -> None:
+    if attempt is operation.attempts[-1]:
+        operation.attempts.pop()
+        operation.forgiven = min(operation.forgiven, len(operation.attempts))
+    else:
+        attempt.standing = Standing.NO_EFFECT
+        operation.forgiven = min(operation.forgiven + 1, len(operation.attempts))
+    if answer.outcome is Outcome.UNBOUND and operation.phase is Phase.OPEN:
+        park(draft, operation, Cause.UNBOUND, f"its handler cannot be called: {answer.reason}")
+
+
+def _may_be_second_effect(draft: Draft, operation: Operation, attempt: Attempt) -> bool:
+    """Effects are counted by attempt and key: only one live idempotent key makes two into one."""
+    key_is_live = draft.now <= operation.key_expiry(attempt.key)
+    if operation.phase is Phase.DONE and attempt.standing is Standing.JUDGED:
+        if not (key_is_live and attempt.key == operation.key):
+            return True
+    return any(
+        not (key_is_live and other.key == attempt.key)
+        for other in operation.attempts
+        if other.number > attempt.number
+        or (other is not attempt and other.standing in (Standing.DONE, Standing.UNKNOWN))
+    )
+
+
+def _dispute(operation: Operation, reason: str) -> None:
+    operation.hold = Hold(Cause.DISPUTED, reason)
+
+
+def _reconsider(draft: Draft, operation: Operation) -> None:
+    """News lifts a hold that was for want of news. The flow puts it back if it still applies."""
+    for live in draft.edit_live():
+        waits_on_it = live.name in (operation.name, draft.plan.compensation(operation.name))
+        if waits_on_it and live.hold and live.hold.cause is Cause.UNKNOWN:
+            live.hold = None
+
+
+def _back_off(draft: Draft, operation: Operation, reason: str, after: float | None = None) -> None:
+    if operation.phase is not Phase.OPEN:
+        return
+    if after is None:
+        policy = draft.plan.policy(operation.name)
+        ceiling = min(policy.max_delay, policy.delay * 2 ** min(max(operation.spent - 1, 0), 60))
+        # A hash spreads runs that failed together as well as a random number would.
+        spread = crc32(f"{draft.run.id}{operation.name}{len(operation.attempts)}".encode()) / 2**32
+        after = ceiling * (1 + spread) / 2
+    operation.reason, operation.attempt_at = reason, draft.now + after
+
+
+def _end_lookup(draft: Draft, operation: Operation, after: float | None) -> None:
+    operation.lookup = None
+    if after is None:
+        after = min(MAX_LOOKUP_DELAY, 2 ** min(max(operation.asked - 1, 0), 10))
+    operation.lookup_at = draft.now + after

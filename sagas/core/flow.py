@@ -1,0 +1,135 @@
+"""What a run does next: go forward, unwind, park or rest."""
+
+from math import inf
+
+from sagas.core.draft import Draft
+from sagas.core.evidence import fail, park
+from sagas.core.moves import Fail, Park, Send, next_move
+from sagas.core.plan import COMPENSATE, HOOK, is_hook
+from sagas.core.state import (
+    RESTING,
+    Cause,
+    Failure,
+    Operation,
+    Phase,
+    Queued,
+    Standing,
+    State,
+)
+
+
+def advance(draft: Draft) -> None:
+    run = draft.run
+    while True:
+        for operation in draft.edit_live():
+            _conclude(draft, operation)
+        busy = any(each.phase is Phase.OPEN and not is_hook(each.name) for each in run.live())
+        following = None if busy or run.holds else _following(draft)
+        if following is None:
+            break
+        draft.edit(following)
+    _enter_state(draft, busy)
+    run.due_at = min((_schedule(draft, each) for each in draft.edit_live()), default=inf)
+    draft.progress.live = tuple(
+        each.name
+        for each in run.live()
+        if each.phase is Phase.OPEN
+        or each.hold
+        or any(attempt.stopped_at is None for attempt in each.attempts)
+    )
+
+
+def stranded_at(draft: Draft, operation: Operation, queued: Queued) -> float:
+    # A run is decided before it is stored, when the time is not yet known.
+    return max(queued.since, draft.run.created_at) + draft.plan.policy(operation.name).patience
+
+
+def _conclude(draft: Draft, operation: Operation) -> None:
+    """Ends an operation that has no move left, and draws the consequence for the run."""
+    run, progress = draft.run, draft.progress
+    if operation.phase is Phase.OPEN and not operation.hold:
+        match next_move(run, operation, draft.now):
+            case Fail(reason):
+                fail(draft, operation, reason)
+            case Park(reason):
+                park(draft, operation, Cause.UNKNOWN, reason)
+    step = draft.plan.action(operation.name)
+    if operation.phase is Phase.FAILED:
+        if operation.name.endswith(COMPENSATE):
+            park(draft, operation, Cause.FAILED, f"the compensation failed: {operation.reason}")
+        elif step and not step.best_effort and run.past_pivot:
+            park(draft, operation, Cause.FAILED, f"it failed after the pivot: {operation.reason}")
+        elif step and not step.best_effort and not run.unwinding:
+            progress.failure = Failure(step.name, operation.reason)
+    elif operation.phase is Phase.DONE and step and run.unwinding:
+        # A late success takes the unwinding back up to its step.
+        progress.cursor = max(progress.cursor, draft.plan.positions[step.name])
+        if step.pivot and not operation.accepted:
+            park(draft, operation, Cause.PIVOT, "the pivot succeeded after unwinding had begun")
+
+
+def _following(draft: Draft) -> str | None:
+    """Moves the cursor to the next operation that is owed, and names it."""
+    steps, operations, progress = draft.plan.steps, draft.run.operations, draft.progress
+    if not draft.run.unwinding:
+        while progress.cursor < len(steps):
+            if steps[progress.cursor].name not in operations:
+                return steps[progress.cursor].name
+            progress.cursor += 1
+        return None
+    progress.cursor = min(progress.cursor, len(steps) - 1)
+    while progress.cursor >= 0:
+        action = operations.get(steps[progress.cursor].name)
+        if action and action.phase is Phase.DONE:
+            compensation = draft.plan.compensation(action.name)
+            if compensation and compensation not in operations:
+                return compensation
+        progress.cursor -= 1
+    return None
+
+
+def _enter_state(draft: Draft, busy: bool) -> None:
+    run, before = draft.run, draft.before
+    if holds := run.holds:
+        run.state = State.MANUAL_INTERVENTION
+    elif run.unwinding:
+        run.state = State.COMPENSATING if busy else State.FAILED
+    elif not busy:
+        run.state = State.COMPLETED
+    elif before.state is not State.STARTED or any(each.attempts for each in run.live()):
+        run.state = State.PENDING
+    for name, hold in holds.items():
+        if hold != before.holds.get(name):
+            draft.note("parked", name, len(run.operations[name].attempts) or None, hold.reason)
+    if run.state is not before.state and run.state in RESTING:
+        if not holds:
+            draft.note(run.state)
+        draft.progress.arrivals += 1
+        for hook in draft.plan.hooks:
+            if hook.startswith(f"{HOOK}{run.state}."):
+                draft.edit(f"{hook}:{draft.progress.arrivals}")
+
+
+def _schedule(draft: Draft, operation: Operation) -> float:
+    """Queues the operation's work if it is due, and says when to look at it again."""
+    times = [inf]
+    for attempt in operation.attempts:
+        if attempt.stopped_at is None:
+            first_of = min if attempt.standing is Standing.RUNNING else max
+            times.append(first_of(attempt.deadline, attempt.lease_until))
+    if operation.lookup:
+        times.append(min(operation.lookup.deadline, operation.lookup.lease_until))
+    queued, operation.queued = operation.queued, None
+    parked = draft.run.state is State.MANUAL_INTERVENTION and not is_hook(operation.name)
+    if operation.phase is Phase.OPEN and not parked:
+        move = next_move(draft.run, operation, draft.now)
+        if isinstance(move, Send) and move.at > draft.now:
+            times += [move.at, move.until]
+        elif isinstance(move, Send):
+            number = (operation.lookups if move.lookup else len(operation.attempts)) + 1
+            if queued is None or (queued.lookup, queued.number) != (move.lookup, number):
+                queue = draft.plan.policy(operation.name).queue
+                queued = Queued(move.lookup, number, queue, draft.now)
+            operation.queued = queued
+            times += [move.until, stranded_at(draft, operation, queued)]
+    return min(times)

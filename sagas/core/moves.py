@@ -1,0 +1,114 @@
+"""What an open operation does next: the three rules for an unknown outcome."""
+
+from dataclasses import dataclass
+from math import inf
+
+from sagas.core.plan import COMPENSATE, Policy, step_of
+from sagas.core.state import Operation, RunState, Standing
+
+
+@dataclass(frozen=True)
+class Send:
+    """Queue an attempt or a lookup at `at`. Whatever comes of it, think again at `until`."""
+
+    at: float
+    lookup: bool = False
+    until: float = inf
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A worker has it."""
+
+
+@dataclass(frozen=True)
+class Fail:
+    """It is known to have had no effect, and will not be tried again."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Park:
+    reason: str
+
+
+def next_move(run: RunState, operation: Operation, now: float) -> Send | Wait | Fail | Park:
+    policy = run.plan.policy(operation.name)
+    if operation.having(Standing.RUNNING):
+        return Wait()
+    if operation.in_doubt:
+        return Wait() if operation.lookup else _establish(run, operation, policy, now)
+    if operation.rejection is not None:
+        return Fail(operation.rejection)
+    if not _wanted(run, operation):
+        return Fail("no longer wanted")
+    if operation.spent >= policy.attempts:
+        return Fail(f"out of attempts ({operation.reason})")
+    if operation.name.endswith(COMPENSATE):
+        return _after_stragglers(run, operation, now)
+    return Send(operation.attempt_at)
+
+
+def _establish(run: RunState, operation: Operation, policy: Policy, now: float) -> Send | Park:
+    unknown = f"its outcome is unknown ({operation.reason})"
+    until = _patience_ends(operation, policy, operation.waiting_since)
+    if now >= until:
+        return Park(f"{unknown}, and stayed so for too long")
+    obstacle = _obstacle_to_resending(run, operation, policy, now)
+    quiet_at = operation.quiet_at(policy.settle)
+    if policy.reconciled:
+        if operation.asked and not obstacle and operation.rejection is None:
+            if _wanted(run, operation):
+                return Send(operation.attempt_at, until=until)
+        # The first lookup that can be believed need not wait for the backoff.
+        at = operation.lookup_at
+        return Send(min(at, quiet_at) if operation.asked_at < quiet_at else at, True, until)
+    if obstacle:
+        return Park(f"{unknown}; it has no reconciler, and {obstacle}")
+    if operation.rejection is not None:
+        return Send(quiet_at, until=until)
+    return Send(operation.attempt_at, until=until)
+
+
+def _obstacle_to_resending(
+    run: RunState, operation: Operation, policy: Policy, now: float
+) -> str | None:
+    expiry = operation.key_expiry(operation.key)
+    if not policy.idempotent:
+        return "it is not idempotent"
+    if expiry == -inf or any(attempt.key != operation.key for attempt in operation.in_doubt):
+        return "an earlier attempt was not sent as idempotent under this key"
+    first = next(attempt for attempt in operation.attempts if attempt.key == operation.key)
+    if now + policy.timeout + policy.settle > min(expiry, first.claimed_at + policy.key_ttl):
+        return "the provider may have forgotten its key"
+    if operation.spent >= policy.attempts:
+        return "it is out of attempts"
+    if run.unwinding and (step := run.plan.action(operation.name)) and step.pivot:
+        return "a pivot is not sent once unwinding has begun"
+    return None
+
+
+def _after_stragglers(run: RunState, compensation: Operation, now: float) -> Send | Park:
+    """A request of the action that is still on its way could land after its compensation."""
+    action = run.operations[step_of(compensation.name)]
+    if len(action.attempts) < 2 or not (action.in_doubt or action.having(Standing.JUDGED)):
+        return Send(compensation.attempt_at)
+    policy = run.plan.policy(action.name)
+    quiet_at = action.quiet_at(policy.settle)
+    if quiet_at < inf:
+        return Send(max(quiet_at, compensation.attempt_at))
+    until = _patience_ends(action, policy, max(action.waiting_since, compensation.waiting_since))
+    if now >= until:
+        return Park(f"an attempt of {action.name} is still running; stop its worker")
+    return Send(inf, until=until)
+
+
+def _patience_ends(operation: Operation, policy: Policy, since: float) -> float:
+    # Counted from `since` too, so that the reconciler gets its turn after a long outage.
+    return max(operation.attempts[-1].deadline + policy.settle, since) + policy.patience
+
+
+def _wanted(run: RunState, operation: Operation) -> bool:
+    position = run.plan.positions.get(operation.name)
+    return position is None or (not run.unwinding and position >= run.progress.cursor)

@@ -1,0 +1,125 @@
+"""The operator's verbs. Each raises `Refused`, saying why, where it cannot apply."""
+
+from datetime import UTC, datetime
+from math import ceil, inf
+
+from sagas.core.draft import Draft
+from sagas.core.errors import Refused
+from sagas.core.events import Cancel, Outcome, Renew, Resolve
+from sagas.core.evidence import finish, judge_not_done
+from sagas.core.plan import is_hook
+from sagas.core.state import Cause, Failure, Operation, Phase, Standing, State
+
+_PASSING = (Cause.UNKNOWN, Cause.UNBOUND, Cause.STRANDED)
+
+
+def cancel(draft: Draft, event: Cancel) -> None:
+    run = draft.run
+    pivot = draft.plan.pivot and run.operations.get(draft.plan.pivot.name)
+    if run.state is State.FAILED:
+        raise Refused("the run has already failed and been rolled back")
+    if run.unwinding:
+        raise Refused("the run is already unwinding")
+    if pivot and pivot.phase is Phase.DONE:
+        raise Refused(f"the pivot {pivot.name} is done, so the run can only go forward")
+    if pivot and pivot.in_doubt:
+        raise Refused(
+            f"the pivot {pivot.name} has been sent; the run can be cancelled only once "
+            "that is known not to be done"
+        )
+    if run.state is State.COMPLETED:
+        raise Refused("the run has already completed")
+    draft.note("cancelled", detail=event.reason)
+    draft.progress.failure = Failure(None, "cancelled" + (event.reason and f": {event.reason}"))
+    for operation in draft.edit_live():
+        if operation.hold and operation.hold.cause in _PASSING:
+            _release(draft, operation)
+
+
+def retry(draft: Draft, event: Renew) -> None:
+    run = draft.run
+    failed_hooks = [
+        name
+        for name, each in run.operations.items()
+        if is_hook(name) and each.phase is Phase.FAILED
+    ]
+    if not run.holds and not failed_hooks:
+        raise Refused(f"the run is {run.state}; only a run in manual_intervention can be retried")
+    draft.note("retried", detail=event.reason)
+    for name in (*run.holds, *failed_hooks):
+        operation = draft.edit(name)
+        # No rule can count two effects that are both in doubt, or take back a done one.
+        disputed = operation.hold and operation.hold.cause is Cause.DISPUTED
+        if operation.phase is not Phase.DONE and not (disputed and len(operation.in_doubt) > 1):
+            _renew(draft, operation)
+
+
+def check_retry_helped(draft: Draft) -> None:
+    if not draft.effects().send and (holds := draft.run.holds) and holds == draft.before.holds:
+        name, hold = next(iter(holds.items()))
+        raise Refused(
+            f"a retry cannot help {name}: {hold.reason}. Check the provider and resolve it"
+        )
+
+
+def resolve(draft: Draft, event: Resolve) -> None:
+    name, answer = event.operation, event.answer
+    if name not in draft.run.operations:
+        begun = ", ".join(draft.run.operations)
+        raise Refused(f"the run has not begun an operation {name!r}; it has: {begun}")
+    operation = draft.edit(name)
+    cause = operation.hold and operation.hold.cause
+    if not cause and not (operation.phase is Phase.OPEN and operation.having(Standing.UNKNOWN)):
+        raise Refused(f"{name} is {operation.phase}; only a parked or unknown one can be resolved")
+    draft.note(f"resolved_{answer.outcome}", name, len(operation.attempts) or None, event.reason)
+    if answer.outcome is Outcome.DONE:
+        operation.hold, operation.accepted = None, cause is Cause.PIVOT
+        finish(draft, operation, answer, operation.key)
+    else:
+        _check_denial(draft, operation, answer.outcome)
+        judge_not_done(operation)
+        _renew(draft, operation)
+        operation.result = operation.lookup = None
+        operation.rejection = answer.reason if answer.outcome is Outcome.REJECTED else None
+        operation.key += answer.new_key
+
+
+def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
+    name, step = operation.name, draft.plan.action(operation.name)
+    late_pivot = operation.hold and operation.hold.cause is Cause.PIVOT
+    if operation.phase is Phase.DONE and not late_pivot:
+        raise Refused(
+            f"{name} is known to have taken effect. Undo any second effect by hand, then "
+            "resolve it as done"
+        )
+    if outcome is Outcome.REJECTED and step and not step.best_effort and draft.run.past_pivot:
+        raise Refused(f"the run is past its pivot and cannot unwind; make {name} succeed")
+    if outcome is Outcome.REJECTED and operation.phase is Phase.FAILED:
+        raise Refused(
+            f"{name} has already failed; retry it, or do it by hand and resolve it as done"
+        )
+    settle = draft.plan.policy(name).settle
+    quiet_at = operation.quiet_at(settle)
+    if operation.in_doubt and quiet_at > draft.now:
+        when = "from"
+        if quiet_at == inf:
+            when = "once its attempts have stopped, and not before"
+            quiet_at = max(draft.now, operation.attempts[-1].deadline) + settle
+        moment = datetime.fromtimestamp(ceil(quiet_at), UTC)
+        raise Refused(
+            f"{name} is not quiet yet: a request may still land. It can be resolved as not done "
+            f"or rejected {when} {moment:%Y-%m-%d %H:%M:%S} UTC"
+        )
+
+
+def _release(draft: Draft, operation: Operation) -> None:
+    operation.hold, operation.waiting_since = None, draft.now
+    operation.asked = 0
+    operation.attempt_at = operation.lookup_at = 0
+
+
+def _renew(draft: Draft, operation: Operation) -> None:
+    _release(draft, operation)
+    operation.forgiven = len(operation.attempts)
+    if operation.phase is not Phase.OPEN:
+        operation.phase, operation.rejection = Phase.OPEN, None

@@ -1,0 +1,205 @@
+"""What is known about a run. Times are seconds since the epoch on the database's clock."""
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from math import inf
+
+from sagas.core.plan import Plan
+
+
+class State(StrEnum):
+    STARTED = auto()
+    PENDING = auto()
+    COMPENSATING = auto()
+    COMPLETED = auto()
+    FAILED = auto()
+    MANUAL_INTERVENTION = auto()
+
+
+RESTING = (State.COMPLETED, State.FAILED, State.MANUAL_INTERVENTION)
+
+
+class Phase(StrEnum):
+    OPEN = auto()
+    DONE = auto()
+    FAILED = auto()
+
+
+class Standing(StrEnum):
+    """What is known of one attempt's effect."""
+
+    RUNNING = auto()
+    UNKNOWN = auto()
+    DONE = auto()
+    NO_EFFECT = auto()  # on its own word, or because its transaction can no longer commit
+    JUDGED = auto()  # not done, on the word of a reconciler, an operator or a later attempt
+
+
+class Cause(StrEnum):
+    """Why an operation parks its run."""
+
+    UNKNOWN = auto()  # nothing can speak for an attempt
+    DISPUTED = auto()  # a late report contradicts what the run acted on
+    UNSTORABLE = auto()  # done, without a value
+    UNBOUND = auto()  # the handler's arguments cannot be made
+    STRANDED = auto()  # no worker takes it
+    FAILED = auto()  # it must succeed, and did not
+    PIVOT = auto()  # the pivot succeeded after unwinding began
+
+
+@dataclass(frozen=True)
+class Hold:
+    cause: Cause
+    reason: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a run unwinds. `step` is None when it was cancelled."""
+
+    step: str | None
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.step}: {self.reason}" if self.step else self.reason
+
+
+@dataclass(frozen=True)
+class Queued:
+    """An attempt or lookup that waits for a worker."""
+
+    lookup: bool
+    number: int
+    queue: str
+    since: float
+
+
+@dataclass(kw_only=True)
+class Claim:
+    """A worker's right to call a handler once. A lookup is a claim on the reconciler."""
+
+    token: str
+    number: int
+    key: int
+    claimed_at: float
+    deadline: float
+    lease_until: float
+    # The operation was quiet at the claim, and no late error has come since.
+    quiet: bool
+
+
+@dataclass(kw_only=True)
+class Attempt(Claim):
+    """Keeps the promises of the code that sent it, which a deploy may since have changed."""
+
+    settle: float
+    key_ttl: float | None = None  # None unless it was sent as idempotent
+    atomic: bool = False
+    standing: Standing = Standing.RUNNING
+    reported: bool = False
+    stopped_at: float | None = None
+
+
+@dataclass
+class Operation:
+    name: str
+    phase: Phase = Phase.OPEN
+    result: str | None = None  # encoded; the core never looks inside
+    reason: str = ""  # of the latest setback
+    rejection: str | None = None  # final, once no attempt is in doubt
+    hold: Hold | None = None
+    queued: Queued | None = None
+    key: int = 0  # generation of the idempotency key
+
+    attempts: list[Attempt] = field(default_factory=list)
+    forgiven: int = 0  # attempts that no longer count against the budget
+    attempt_at: float = 0
+    waiting_since: float = 0  # when it last became unknown, or an operator renewed it
+
+    lookup: Claim | None = None
+    lookups: int = 0
+    asked: int = 0  # lookups since the last attempt
+    asked_at: float = 0
+    lookup_at: float = 0
+
+    accepted: bool = False  # an operator lets this late pivot stand while the run unwinds
+
+    def copy(self) -> "Operation":
+        twin = copy(self)
+        twin.attempts = [copy(attempt) for attempt in self.attempts]
+        twin.lookup = copy(self.lookup)
+        return twin
+
+    def having(self, *standings: Standing) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.standing in standings]
+
+    @property
+    def in_doubt(self) -> list[Attempt]:
+        return self.having(Standing.RUNNING, Standing.UNKNOWN)
+
+    @property
+    def spent(self) -> int:
+        return len(self.attempts) - self.forgiven
+
+    def claim(self, token: str) -> Claim | None:
+        if self.lookup and self.lookup.token == token:
+            return self.lookup
+        return next((attempt for attempt in self.attempts if attempt.token == token), None)
+
+    def quiet_at(self, settle: float) -> float:
+        """When nothing that was sent can still land; infinite until every attempt has stopped."""
+        return max(
+            (
+                inf if each.stopped_at is None else each.stopped_at + max(settle, each.settle)
+                for each in self.attempts
+            ),
+            default=0,
+        )
+
+    def key_expiry(self, key: int) -> float:
+        """Until when the provider tells repeats under this key apart from new requests."""
+        sent = [attempt for attempt in self.attempts if attempt.key == key]
+        if not sent or any(attempt.key_ttl is None for attempt in sent):
+            return -inf
+        return sent[0].claimed_at + min(attempt.key_ttl or 0 for attempt in sent)
+
+
+@dataclass
+class Progress:
+    """The part of a run that is not an operation. Its size does not grow with the plan."""
+
+    cursor: int = 0  # the step being done or, when unwinding, undone
+    failure: Failure | None = None  # set for good when unwinding begins
+    live: tuple[str, ...] = ()  # operations that are open, held or have an attempt not stopped
+    arrivals: int = 0  # times the run came to rest, which keeps hook operations apart
+
+
+@dataclass
+class RunState:
+    id: str
+    plan: Plan
+    created_at: float = 0
+    state: State = State.STARTED
+    progress: Progress = field(default_factory=Progress)
+    operations: dict[str, Operation] = field(default_factory=dict)
+    due_at: float = inf  # when time alone next changes something
+
+    @property
+    def unwinding(self) -> bool:
+        return self.progress.failure is not None
+
+    @property
+    def past_pivot(self) -> bool:
+        pivot = self.plan.pivot
+        if pivot is None or self.unwinding:
+            return False
+        return self.plan.positions[pivot.name] < self.progress.cursor
+
+    def live(self) -> Iterator[Operation]:
+        return (self.operations[name] for name in self.progress.live)
+
+    @property
+    def holds(self) -> dict[str, Hold]:
+        return {operation.name: operation.hold for operation in self.live() if operation.hold}

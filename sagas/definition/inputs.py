@@ -1,0 +1,179 @@
+"""A saga's input: its business key, whether two are the same, and reading one field of it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date, datetime
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+from pydantic import BaseModel
+from pydantic_core import SchemaValidator
+
+from sagas.core.errors import DefinitionError, InvalidInput
+from sagas.definition.codec import Codec, Storage
+from sagas.definition.limits import check_shape
+from sagas.definition.names import suggestion
+from sagas.definition.secrets import MARKER, Keyring
+from sagas.definition.stored_schema import Schema
+
+MAX_KEY_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """An input that has been validated and encoded."""
+
+    key: str
+    value: BaseModel
+    stored: str
+    generated: list[str]  # paths of the default_factory fields that the caller did not set
+
+
+class InputModel:
+    def __init__(self, saga: str, model: type[BaseModel], key: str | tuple[str, ...]) -> None:
+        if not (isinstance(model, type) and issubclass(model, BaseModel)):
+            raise DefinitionError(f"{saga}: input must be a pydantic model class, not {model!r}")
+        self.model = model
+        self.codec = Codec(model, f"the input of {saga}")
+        self._schemas = _field_schemas(self.codec.schema)
+        self._readers: dict[str, SchemaValidator] = {}
+        self.fields = self._schemas.keys()
+        self.key = tuple(key) if isinstance(key, tuple | list) else (key,)
+        for name in self.key or ("",):
+            if name not in self.fields:
+                raise DefinitionError(
+                    f"{saga}: the key {name!r} is not a field of {model.__name__}. "
+                    + suggestion(str(name), self.fields)
+                )
+            if MARKER in repr(self._schemas[name]["schema"]):
+                raise DefinitionError(f"{saga}: the key {name!r} is a secret, and keys are shown")
+
+    def accept(self, raw: object, storage: Storage, as_json: bool = False) -> Accepted:
+        value: BaseModel
+        if isinstance(raw, self.model):  # validated when it was made
+            check_shape(raw, storage.max_bytes, self.codec.label)
+            value = raw
+        else:
+            value = self.codec.validate(raw, storage, as_json)
+        stored = self.codec.encode(value, storage)
+        key = self.key_text(tuple(getattr(value, name) for name in self.key))
+        return Accepted(key, value, stored, list(_generated(value, "")))
+
+    def key_text(self, key: object) -> str:
+        values = key if isinstance(key, tuple) else (key,)
+        label = f"the key ({', '.join(self.key)})"
+        if len(values) != len(self.key):
+            raise InvalidInput(f"{label} has {len(self.key)} parts, not {len(values)}")
+        parts = [_key_part(value, label) for value in values]
+        text = parts[0] if len(parts) == 1 else json.dumps(parts, ensure_ascii=False)
+        if len(text.encode()) > MAX_KEY_BYTES:
+            raise InvalidInput(f"{label} is longer than the limit of {MAX_KEY_BYTES} bytes")
+        return text
+
+    def differences(
+        self, new: Accepted, stored: str, generated: list[str], keyring: Keyring
+    ) -> list[str]:
+        """The fields in which a repeated start differs from the run's input."""
+        if new.stored == stored:
+            return []
+        data = json.loads(stored)
+        # A field that a deploy has added since is one that the first call did not set.
+        unset = {*generated, *(f"/{name}" for name in self.fields - data.keys())}
+        ignored = unset & set(new.generated)
+
+        def differs(name: str) -> bool:
+            try:
+                old = self.field(data, name, keyring)
+            except InvalidInput:
+                return True
+            return not _same(old, getattr(new.value, name), f"/{name}", ignored)
+
+        different = [name for name in self.fields if f"/{name}" not in ignored and differs(name)]
+        extras = new.value.model_extra
+        if extras is not None and extras != {
+            name: data[name] for name in data.keys() - self.fields
+        }:
+            different.append("its extra fields")
+        return different
+
+    def field(
+        self, data: dict[str, Any], name: str, keyring: Keyring, seen: list[Any] | None = None
+    ) -> Any:
+        """Restores one field, so that a handler opens no secret that it did not name."""
+        if name not in data:
+            return self._default(name)
+        if name not in self._readers:
+            self._readers[name] = Codec.reader_for(self._schemas[name])
+        try:
+            return self.codec.read(self._readers[name], keyring.unseal(data[name], seen))
+        except InvalidInput:
+            raise InvalidInput(f"the stored input field {name} no longer fits its type") from None
+
+    def _default(self, name: str) -> Any:
+        info = self.model.model_fields[name]
+        if not info.is_required() and not info.default_factory_takes_validated_data:
+            default = info.get_default(call_default_factory=True)
+            # A factory may make an empty list, but an id or a time would differ between attempts.
+            if not (info.default_factory and default):
+                return default
+        raise InvalidInput(f"the run was started without the input field {name}")
+
+
+def _field_schemas(schema: Schema) -> dict[str, Schema]:
+    definitions = schema.get("definitions", [])
+    while schema["type"] != "model-fields":
+        if schema["type"] == "definition-ref":
+            schema = next(each for each in definitions if each["ref"] == schema["schema_ref"])
+        elif schema.get("root_model") or "schema" not in schema:
+            raise DefinitionError("a saga's input must be a model with named fields")
+        else:
+            schema = schema["schema"]
+    return {
+        name: {"type": "definitions", "schema": field["schema"], "definitions": definitions}
+        for name, field in schema["fields"].items()
+    }
+
+
+def _key_part(value: object, label: str) -> str:
+    value = value.value if isinstance(value, Enum) else value
+    # Equal floats, decimals and times can be spelled in several ways, which would be several keys.
+    if not isinstance(value, str | int | UUID | date) or isinstance(value, datetime):
+        kind = type(value).__name__
+        raise InvalidInput(f"{label} must be text, an integer, a UUID or a date, not {kind}")
+    text = str(value)
+    if not text.strip() or any(each < " " or "\ud800" <= each <= "\udfff" for each in text[:1000]):
+        raise InvalidInput(f"{label} must not be blank or hold control characters")
+    return text
+
+
+def _parts(value: object) -> dict[Any, Any] | None:
+    if isinstance(value, BaseModel):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else None
+
+
+def _generated(value: object, path: str) -> Iterator[str]:
+    unset = set()
+    if isinstance(value, BaseModel):
+        made = {name for name, info in type(value).model_fields.items() if info.default_factory}
+        unset = made - value.model_fields_set
+    for name, part in (_parts(value) or {}).items():
+        if name in unset:
+            yield f"{path}/{name}"
+        elif isinstance(part, BaseModel | list | tuple | dict):
+            yield from _generated(part, f"{path}/{name}")
+
+
+def _same(old: object, new: object, path: str, ignored: set[str]) -> bool:
+    if path in ignored or old == new:
+        return True
+    old_parts, new_parts = _parts(old), _parts(new)
+    if type(old) is not type(new) or old_parts is None or new_parts is None:
+        return False
+    return old_parts.keys() == new_parts.keys() and all(
+        _same(part, new_parts[name], f"{path}/{name}", ignored) for name, part in old_parts.items()
+    )

@@ -1,0 +1,45 @@
+"""Refuses a value that is too large or too deep before anything walks all of it."""
+
+from collections.abc import Mapping
+
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+
+from sagas.core.errors import InvalidInput
+
+MAX_DEPTH = 64
+
+
+def check_size(size: int, max_bytes: int, label: str) -> None:
+    if size > max_bytes:
+        raise InvalidInput(
+            f"{label} is larger than the limit of {max_bytes:,} bytes (saga_max_value_bytes); "
+            "store it elsewhere and pass its id"
+        )
+
+
+def check_shape(value: object, max_bytes: int, label: str) -> None:
+    """Counts no more than the value's JSON would hold, and stops at the limit."""
+    size, level = 0, [value]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for each in level:
+            if isinstance(each, SecretStr | SecretBytes | Secret):
+                each = each.get_secret_value()
+            if isinstance(each, str | bytes | list | tuple | set | frozenset):
+                parts = each
+            elif isinstance(each, int | float | None):
+                continue
+            elif isinstance(each, BaseModel):
+                parts = tuple(vars(each).values())
+            elif isinstance(each, Mapping):
+                parts = tuple(each.values())
+            else:
+                continue
+            size += len(parts)
+            check_size(size, max_bytes, label)
+            if not isinstance(parts, str | bytes):
+                below += parts
+        if not below:
+            return
+        level = below
+    raise InvalidInput(f"{label} is nested deeper than the limit of {MAX_DEPTH} levels")

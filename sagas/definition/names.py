@@ -1,0 +1,33 @@
+import re
+import sys
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import FrameType
+
+from sagas.core.errors import DefinitionError
+
+# Names become task names and ids, which Flower puts in URLs and AMQP limits to 255 bytes.
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+def checked_name(kind: str, name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise DefinitionError(
+            f"{name!r} cannot name a {kind}: use 1 to 64 letters, digits, '_' or '-'"
+        )
+    return name
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    choices = sorted(set(known))
+    if nearest := get_close_matches(name, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices) or 'nothing'}."
+
+
+def importing_module() -> str | None:
+    """The module whose top-level code is running, through however many helper functions."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") if frame else None

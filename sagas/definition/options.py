@@ -1,0 +1,130 @@
+"""The options of an operation, checked at import."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from json import JSONDecodeError
+from typing import Any, Literal, TypedDict, get_type_hints
+
+from sagas.core.errors import DefinitionError
+from sagas.core.plan import Policy
+from sagas.definition.durations import LONGEST, Duration, seconds
+from sagas.definition.names import suggestion
+
+Role = Literal["action", "compensation", "hook"]
+ExceptionTypes = type[Exception] | Sequence[type[Exception]]
+
+HOUR = 3600
+MAX_ATTEMPTS = 1000  # every attempt is kept with its operation
+# A lost reply can surface as any of these, so none of them proves that nothing happened.
+_LOST_REPLIES = (
+    RuntimeError,
+    TimeoutError,
+    ConnectionResetError,
+    ConnectionAbortedError,
+    BrokenPipeError,
+    JSONDecodeError,
+)
+# The same errors in HTTP clients and SDKs, which do not inherit from the built-in ones.
+_LOST_REPLY_NAMES = re.compile(
+    r"(Read|Write)?Timeout(Error|Exception)?|(API)?ConnectionError|Request(Exception|Error)"
+    r"|TransportError|SoftTimeLimitExceeded"
+)
+
+
+@dataclass(frozen=True)
+class Retry:
+    """`attempts` counts the first. The delay doubles up to `max_delay`, with jitter."""
+
+    attempts: int = 5
+    delay: Duration = 1
+    max_delay: Duration = 300
+
+    def __post_init__(self) -> None:
+        if type(self.attempts) is not int or not 1 <= self.attempts <= MAX_ATTEMPTS:
+            raise DefinitionError(
+                f"attempts must be a whole number from 1 to {MAX_ATTEMPTS}, not {self.attempts!r}"
+            )
+        seconds("delay", self.delay)
+        seconds("max_delay", self.max_delay)
+
+
+class HookOptions(TypedDict, total=False):
+    queue: str
+    timeout: Duration
+    retry: Retry
+
+
+class OperationOptions(HookOptions, total=False):
+    settle: Duration
+    rejects: ExceptionTypes
+    try_again: ExceptionTypes
+    idempotent: bool
+    key_ttl: Duration
+    atomic: bool
+
+
+class StepOptions(OperationOptions, total=False):
+    name: str
+    pivot: bool
+    best_effort: bool
+
+
+_ALLOWED = {
+    "action": get_type_hints(StepOptions),
+    "compensation": get_type_hints(OperationOptions),
+    "hook": get_type_hints(HookOptions),
+}
+
+
+def check_names(role: Role, options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in _ALLOWED[role]:
+            raise DefinitionError(f"unknown option {name!r}. {suggestion(name, _ALLOWED[role])}")
+        if _ALLOWED[role][name] is bool and not isinstance(value, bool):
+            raise DefinitionError(f"{name} must be True or False, not {value!r}")
+    if options.get("pivot") and options.get("best_effort"):
+        raise DefinitionError("a best_effort step cannot be a pivot")
+
+
+def policy_from(role: Role, options: Mapping[str, Any]) -> Policy:
+    """An empty queue stands for the one that Celery routes the task to."""
+    retry = options.get("retry", Retry(5 if role == "action" else 20))
+    if not isinstance(retry, Retry):
+        raise DefinitionError(f"retry must be a sagas.Retry, such as Retry(attempts=3): {retry!r}")
+    queue = options.get("queue")
+    if queue is not None and not (isinstance(queue, str) and queue.strip() and queue.isprintable()):
+        raise DefinitionError(f"queue must be the name of a Celery queue, not {queue!r}")
+    hook = role == "hook"  # at least once: always safe to send again, and nobody to wait for
+    return Policy(
+        queue=queue or "",
+        timeout=seconds("timeout", options.get("timeout", 300), least=0.01),
+        settle=seconds("settle", options.get("settle", 0 if hook else 60)),
+        attempts=retry.attempts,
+        delay=seconds("delay", retry.delay),
+        max_delay=seconds("max_delay", retry.max_delay),
+        idempotent=options.get("idempotent", hook),
+        key_ttl=seconds("key_ttl", options.get("key_ttl", LONGEST if hook else 5 * HOUR)),
+        atomic=options.get("atomic", False),
+        reconciled=False,
+        patience=7 * 24 * HOUR if hook else HOUR,
+    )
+
+
+def exception_meanings(options: Mapping[str, Any]) -> dict[type, str]:
+    """Maps each listed exception type to the option that lists it."""
+    meanings: dict[type, str] = {}
+    for option in ("rejects", "try_again"):
+        listed = options.get(option, ())
+        for kind in listed if isinstance(listed, list | tuple | set) else [listed]:
+            if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+                raise DefinitionError(f"{option} takes exception types, not {kind!r}")
+            too_wide = any(issubclass(lost, kind) for lost in _LOST_REPLIES)
+            if too_wide or _LOST_REPLY_NAMES.fullmatch(kind.__name__):
+                raise DefinitionError(
+                    f"{option}={kind.__name__} is too wide: it also catches a lost reply, after "
+                    "which the effect may exist. List only errors that prove nothing happened"
+                )
+            if meanings.setdefault(kind, option) != option:
+                raise DefinitionError(f"{kind.__name__} is in both rejects and try_again")
+    return meanings

@@ -1,0 +1,85 @@
+"""Encrypts the secrets inside stored JSON, and keeps them out of stored text."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
+from pydantic_core import from_json, to_json
+
+from sagas.core.errors import ConfigurationError
+
+MARKER = "$sagas.secret"
+MASK = "**********"
+
+
+class Keyring:
+    """Encrypts with the first key and decrypts with any."""
+
+    def __init__(self, keys: Sequence[str | bytes]) -> None:
+        try:
+            self._fernet = MultiFernet([Fernet(key) for key in keys]) if keys else None
+        except (ValueError, TypeError):
+            raise ConfigurationError(
+                "saga_secret_keys must hold Fernet keys, as Fernet.generate_key() makes them"
+            ) from None
+
+    def seal(self, data: Any) -> Any:
+        return _map_secrets(data, lambda plain: {MARKER: self._encrypt(plain)})
+
+    def unseal(self, data: Any, seen: list[Any] | None = None) -> Any:
+        """Adds each secret that it opens to `seen`."""
+
+        def reveal(token: str) -> dict[str, Any]:
+            plain = self._decrypt(token)
+            if seen is not None:
+                seen.append(plain)
+            return {MARKER: plain}
+
+        return _map_secrets(data, reveal)
+
+    def _encrypt(self, plain: Any) -> str:
+        return self._keys().encrypt(to_json(plain)).decode()
+
+    def _decrypt(self, token: str) -> Any:
+        try:
+            return from_json(self._keys().decrypt(token))
+        except InvalidToken:
+            raise ConfigurationError(
+                "no key in saga_secret_keys opens a stored secret; put the older key back, "
+                "after the newer ones"
+            ) from None
+
+    def _keys(self) -> MultiFernet:
+        if self._fernet is None:
+            raise ConfigurationError(
+                "a value holds a secret, so saga_secret_keys must be set: a list of Fernet keys"
+            )
+        return self._fernet
+
+
+def masked(stored: str) -> Any:
+    return _map_secrets(from_json(stored), lambda _: MASK)
+
+
+def scrubbed(text: str, secrets: Iterable[Any]) -> str:
+    for secret in sorted(_texts(list(secrets)), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text
+
+
+def _texts(data: Any) -> Iterator[str]:
+    if isinstance(data, dict | list):
+        for each in data.values() if isinstance(data, dict) else data:
+            yield from _texts(each)
+    elif data not in ("", None) and not isinstance(data, bool):
+        yield str(data)
+
+
+def _map_secrets(data: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(data, list):
+        return [_map_secrets(each, change) for each in data]
+    if not isinstance(data, dict):
+        return data
+    if len(data) == 1 and MARKER in data:
+        return change(data[MARKER])
+    return {key: _map_secrets(value, change) for key, value in data.items()}

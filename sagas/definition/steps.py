@@ -1,0 +1,133 @@
+"""Steps and their operations, which belong to no saga until one adds them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from sagas.core.errors import DefinitionError
+from sagas.core.plan import Policy
+from sagas.definition import options as checks
+from sagas.definition.codec import Codec
+from sagas.definition.handlers import Handler
+from sagas.definition.names import importing_module
+from sagas.definition.options import OperationOptions, Role, StepOptions
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+S = TypeVar("S")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Operation(Generic[P, R]):
+    """A handler with its options. Calling it calls the plain function."""
+
+    def __init__(self, function: Callable[P, R], role: Role, options: Mapping[str, Any]) -> None:
+        self.handler = Handler(function)
+        update_wrapper(self, function, updated=())
+        try:
+            checks.check_names(role, options)
+            self.policy = checks.policy_from(role, options)
+            self.meanings = checks.exception_meanings(options)
+        except DefinitionError as error:
+            raise DefinitionError(f"{self.handler.name}: {error}") from None
+        self.reconciler: Handler | None = None
+        # Sagas that hold this operation check what is attached to it later.
+        self.watchers: list[Callable[[], None]] = []
+        self._function = function
+        self._states_settle = "settle" in options
+        self._module = importing_module()
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.handler.name}>"
+
+    @overload
+    def reconcile(self, function: F, /) -> F: ...
+    @overload
+    def reconcile(self, /) -> Callable[[F], F]: ...
+    def reconcile(self, function: F | None = None, /) -> F | Callable[[F], F]:
+        """Declares how to ask the provider whether this operation took effect."""
+        if function is None:
+            return self.reconcile
+        name = self.handler.name
+        if self.policy.atomic:
+            raise DefinitionError(f"{name} is atomic, so it is never unknown: drop its reconciler")
+        if not self._states_settle:
+            raise DefinitionError(
+                f"{name} has a reconciler, so it must state settle=: how long its provider may "
+                "take to finish a request and show it"
+            )
+        self._attach("reconciler", Handler(function))
+        return function
+
+    @property
+    def effective_policy(self) -> Policy:
+        return replace(self.policy, reconciled=self.reconciler is not None)
+
+    def _attach(self, slot: str, part: object) -> None:
+        name = self.handler.name
+        if getattr(self, slot) is not None:
+            raise DefinitionError(f"{name} already has a {slot}")
+        if importing_module() != self._module:
+            raise DefinitionError(
+                f"the {slot} of {name} belongs in its module, {self._module}: import order must "
+                "not change a plan"
+            )
+        setattr(self, slot, part)
+        try:
+            for watcher in self.watchers:
+                watcher()
+        except DefinitionError:
+            setattr(self, slot, None)
+            raise
+
+
+class CompensationDecorator(Protocol):
+    def __call__(self, function: Callable[Q, S], /) -> Operation[Q, S]: ...
+
+
+class Step(Operation[P, R]):
+    """An action, and the compensation that undoes it."""
+
+    def __init__(self, function: Callable[P, R], options: StepOptions) -> None:
+        super().__init__(function, "action", options)
+        self.name = options.get("name", self.handler.name)
+        self.pivot = options.get("pivot", False)
+        self.best_effort = options.get("best_effort", False)
+        self.compensation: Operation[..., Any] | None = None
+        self.codec = Codec(self.handler.result_type(), f"the result of {self.handler.name}")
+
+    @overload
+    def compensate(self, function: Callable[Q, S], /) -> Operation[Q, S]: ...
+    @overload
+    def compensate(self, /, **options: Unpack[OperationOptions]) -> CompensationDecorator: ...
+    def compensate(self, function: Any = None, /, **options: Unpack[OperationOptions]) -> Any:
+        """Declares how to undo this step. It inherits only the queue."""
+
+        def declare(function: Callable[Q, S]) -> Operation[Q, S]:
+            inherited = {"queue": self.policy.queue or None}
+            compensation = Operation(function, "compensation", {**inherited, **options})
+            compensation.watchers = self.watchers
+            self._attach("compensation", compensation)
+            return compensation
+
+        return declare if function is None else declare(function)
+
+
+class StepDecorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Step[P, R]: ...
+
+
+@overload
+def step(function: Callable[P, R], /) -> Step[P, R]: ...
+@overload
+def step(**options: Unpack[StepOptions]) -> StepDecorator: ...
+def step(function: Any = None, /, **options: Unpack[StepOptions]) -> Any:
+    """Declares a step that any saga can `add`."""
+    if function is None:
+        return lambda function: Step(function, options)
+    return Step(function, options)

@@ -1,0 +1,1 @@
+"""Celery: tasks, the coordinator, leases, publishing and the folder broker."""

@@ -1,0 +1,86 @@
+"""The sweep: fires what is due, then sends again what the broker lost. Any number may run."""
+
+from contextlib import suppress
+from time import monotonic
+
+from sagas.core.decide import decide
+from sagas.core.events import Tick
+from sagas.runtime.engine import Engine
+from sagas.runtime.logs import log_error
+from sagas.runtime.publisher import BrokerUnavailable
+from sagas.store.commits import Change
+from sagas.store.database import UNAVAILABLE
+from sagas.store.reads import Snapshot
+
+TASK = "sagas.coordinate"
+STALE_SWEEPS = 3  # intervals without a sweep, after which workers sweep for themselves
+BATCH = 200
+RESENDS_PER_QUEUE = 500
+
+
+def sweep(engine: Engine, by: str) -> None:
+    out_of_time = monotonic() + max(1, engine.settings.sweep_interval)
+    while _fire_due(engine) == BATCH and monotonic() < out_of_time:
+        pass
+    with suppress(BrokerUnavailable):  # the messages stay in the outbox
+        _resend_lost(engine)
+    engine.store.liveness.finish_sweep(by)
+
+
+def _fire_due(engine: Engine) -> int:
+    settings, store = engine.settings, engine.store
+    # A break this short costs no lease, and it is longer than the wait for a worker's own sweep.
+    gap = max(settings.lease / 2, (STALE_SWEEPS + 2) * settings.sweep_interval)
+    store.liveness.pulse(gap)
+    ids = store.reads.take_due(BATCH, seconds=max(2, 2 * settings.sweep_interval))
+    if not ids:
+        return 0
+    due = _load(engine, ids)
+    waiting = any(operation.queued for each in due for operation in each.run.live())
+    served = store.liveness.served() if waiting else {}
+    # Read after the runs, so that no claim is newer than the leases that it is judged by.
+    workers = store.liveness.workers()
+    tick = Tick(workers.leases, served, grace_until=store.liveness.pulse(gap) + settings.lease)
+    changes = []
+    for each in due:
+        try:
+            changes.append(Change(*decide(each.run, tick, workers.now), each.version, workers.now))
+        except Exception as error:
+            log_error(f"cannot sweep run {each.run.id}", error)
+    # A run that changed meanwhile has been given a new due time by whoever changed it.
+    saved = store.commits.save(changes)
+    engine.announce(
+        [(each.run, each.effects, saved[each.run.id]) for each in changes if each.run.id in saved]
+    )
+    return len(ids)
+
+
+def _load(engine: Engine, ids: list[str]) -> list[Snapshot]:
+    """One damaged run must not hold up the others."""
+    try:
+        return engine.store.reads.load(ids)
+    except UNAVAILABLE:
+        raise
+    except Exception as error:
+        if len(ids) > 1:
+            return [snapshot for run_id in ids for snapshot in _load(engine, [run_id])]
+        log_error(f"cannot read run {ids[0]}", error)
+        return []
+
+
+def _resend_lost(engine: Engine) -> None:
+    """A backlog is not a loss: a message goes again only on evidence that it is gone."""
+    outbox, settings = engine.store.outbox, engine.settings
+    queues = list(outbox.queues())
+    if not queues:
+        return
+    workers = engine.store.liveness.workers()
+    for queue, oldest in queues:
+        engine.declare(queue)
+        empty = engine.publisher.backlog(queue) == 0
+        lost = outbox.take_unsent(queue, RESENDS_PER_QUEUE)
+        overtaken = workers.reached.get(queue, 0) - settings.lease
+        before = workers.now - settings.resend_after if empty else overtaken
+        if oldest < before:
+            lost += outbox.take_older(queue, before, RESENDS_PER_QUEUE - len(lost))
+        engine.publish(lost)

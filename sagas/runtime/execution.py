@@ -1,0 +1,219 @@
+"""Works off one message: claim, call, report, and go on in place while that is allowed."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+from celery.exceptions import SoftTimeLimitExceeded
+from sqlalchemy import event, exc
+
+from sagas.core.decide import decide
+from sagas.core.errors import NotFound, Refused, SagaError
+from sagas.core.events import Answer, Effects, Finding, Message, Outcome, Report, Take
+from sagas.core.state import Attempt, Claim, RunState, Standing
+from sagas.definition.calls import Call, describe
+from sagas.runtime import loops
+from sagas.runtime.engine import Decision, Engine
+from sagas.runtime.host import Host, Leftover
+from sagas.runtime.logs import log_error, logger
+from sagas.store.database import UNAVAILABLE, executing
+from sagas.store.reads import Snapshot
+
+IN_PLACE_SECONDS = 1  # then the queue's other messages get their turn
+
+
+@dataclass(frozen=True)
+class Job:
+    """A claim that this process holds."""
+
+    snapshot: Snapshot
+    operation: str
+    claim: Claim
+
+    @property
+    def lookup(self) -> bool:
+        return not isinstance(self.claim, Attempt)
+
+
+def held(run: RunState, token: str) -> tuple[str, Claim] | None:
+    for operation in run.live():
+        if claim := operation.claim(token):
+            return operation.name, claim
+    return None
+
+
+def ending(operation: str, claim: Claim, answer: Answer) -> Report | Finding:
+    if isinstance(claim, Attempt):
+        return Report(operation, claim.token, answer)
+    return Finding(operation, claim.token, claim.key, answer)
+
+
+class Delivery:
+    def __init__(
+        self, engine: Engine, host: Host, saga: str, run_id: str, time_limit: float | None
+    ) -> None:
+        self._engine, self._host, self._saga, self._run_id = engine, host, saga, run_id
+        self._began = monotonic()
+        self._time_limit = time_limit if host.kills_at_time_limit else None
+        self._tokens: list[str] = []
+        self._queue = ""
+
+    def take(self, operation: str, lookup: bool, number: int, sent_at: float) -> Job | None:
+        take = Take(operation, lookup, number, self._new_token(), self._engine.settings.lease)
+
+        def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
+            if run.plan.saga != self._saga:
+                raise NotFound
+            if (known := run.operations.get(operation)) and known.queued:
+                self._queue = known.queued.queue
+            return decide(run, take, now)
+
+        job = self._store(decision, None, Leftover(self._run_id, take.token))
+        if job:
+            self._engine.lease.reach(self._queue, min(sent_at, job.snapshot.now))
+        return job
+
+    def perform(self, job: Job) -> tuple[Outcome, Job | None]:
+        """Returns what came of the job, and the next one if the same commit claimed it."""
+        token = self._new_token()
+        try:
+            call = self._bind(job)
+            if isinstance(call, Answer):
+                answer = call
+            elif isinstance(job.claim, Attempt) and job.claim.atomic:
+                result = self._call_atomically(job, call, token)
+                if not isinstance(result, Answer):
+                    return Outcome.DONE, self._announce(*result, token)
+                answer = result
+            else:
+                answer = call(loops.finish)
+            if isinstance(call, Call) and call.error:
+                log_error(f"run={self._run_id} step={job.operation} raised", call.error)
+            report = ending(job.operation, job.claim, answer)
+            leftover = Leftover(
+                self._run_id,
+                token,
+                report if isinstance(report, Report) else None,
+                report if isinstance(report, Finding) else None,
+            )
+            return answer.outcome, self._store(self._chained(report, token), job.snapshot, leftover)
+        finally:
+            self._engine.lease.release(job.claim.token)
+
+    def close(self) -> None:
+        for token in self._tokens:
+            self._engine.lease.release(token)
+
+    def _bind(self, job: Job) -> Call | Answer:
+        engine, snapshot, claim = self._engine, job.snapshot, job.claim
+        try:
+            saga = engine.sagas[self._saga]
+            storage = engine.settings.storage
+            call = Call(saga, storage, snapshot.run, snapshot.input, job.operation, claim)
+        except Exception as error:
+            return Answer(Outcome.UNBOUND, describe(error))
+        in_time = snapshot.clock() < claim.deadline and self._fits(
+            claim.deadline - claim.claimed_at
+        )
+        given_up = isinstance(claim, Attempt) and claim.standing is not Standing.RUNNING
+        return call if in_time and not given_up else Answer(Outcome.HANDED_BACK)
+
+    def _call_atomically(
+        self, job: Job, call: Call, token: str
+    ) -> Answer | tuple[Snapshot, Effects]:
+        """The commit if there was one; otherwise what to report outside the transaction."""
+        try:
+            with self._engine.database.transaction() as connection:
+                transaction = connection.get_transaction()
+                assert transaction
+                event.listen(connection, "commit", _refuse_commit)
+                try:
+                    answer = call(loops.finish, connection)
+                finally:
+                    event.remove(connection, "commit", _refuse_commit)
+                if not transaction.is_active:
+                    connection.invalidate()  # whatever it still holds must never commit
+                    if answer.outcome in (Outcome.DONE, Outcome.UNKNOWN):
+                        return Answer(Outcome.TRY_AGAIN, "the handler ended its own transaction")
+                if answer.outcome is not Outcome.DONE:
+                    transaction.rollback()
+                    return answer
+                decision = self._chained(ending(job.operation, job.claim, answer), token)
+                return self._engine.commit(
+                    self._run_id, decision, job.snapshot, executing(connection)
+                )
+        except (Refused, SoftTimeLimitExceeded, exc.SQLAlchemyError) as error:
+            # If the commit went through after all, this second report is ignored.
+            return Answer(Outcome.TRY_AGAIN, describe(error))
+
+    def _chained(self, report: Report | Finding, token: str) -> Decision:
+        """The report, and in the same commit the claim on what follows from it."""
+
+        def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
+            run, effects = decide(run, report, now)
+            if report.answer.outcome is not Outcome.HANDED_BACK:
+                for each in filter(self._may_run_in_place, effects.send):
+                    lease = self._engine.settings.lease
+                    take = Take(each.operation, each.lookup, each.number, token, lease)
+                    run, claimed = decide(run, take, now)
+                    return run, effects.then(claimed)
+            return run, effects
+
+        return decision
+
+    def _may_run_in_place(self, message: Message) -> bool:
+        return (
+            message.queue == self._queue
+            and message.task in self._engine.app.tasks
+            and message.task not in self._host.rate_limited
+            and monotonic() - self._began < IN_PLACE_SECONDS
+            and self._fits(message.timeout)
+            and not self._host.stopping
+        )
+
+    def _fits(self, seconds: float) -> bool:
+        return self._time_limit is None or monotonic() - self._began + seconds < self._time_limit
+
+    def _store(self, decision: Decision, known: Snapshot | None, leftover: Leftover) -> Job | None:
+        """Outlasts the database. Deciding again on a fresh read settles an uncertain commit."""
+        pause = 0.05
+        try:
+            while True:
+                try:
+                    committed = self._engine.commit(self._run_id, decision, known)
+                    break
+                except UNAVAILABLE as error:
+                    if pause == 0.05:
+                        logger.warning(
+                            "run=%s waits for the database (%s)", self._run_id, type(error).__name__
+                        )
+                if not self._fits(0):
+                    raise SoftTimeLimitExceeded
+                time.sleep(pause)
+                known, pause = None, min(2 * pause, 1)
+        except SoftTimeLimitExceeded:
+            self._host.leave(leftover)  # this process is about to be ended; its parent is not
+            return None
+        return self._announce(*committed, leftover.token)
+
+    def _announce(self, snapshot: Snapshot, effects: Effects, token: str) -> Job | None:
+        with suppress(SoftTimeLimitExceeded):
+            self._engine.announce([(snapshot.run, effects, snapshot.now)])
+        found = held(snapshot.run, token)
+        return Job(snapshot, *found) if found else None
+
+    def _new_token(self) -> str:
+        self._tokens.append(self._engine.lease.hold())
+        return self._tokens[-1]
+
+
+def store_leftover(engine: Engine, leftover: Leftover) -> None:
+    if report := leftover.report or leftover.finding:
+        engine.apply(leftover.run_id, report)
+    if found := held(engine.load(leftover.run_id).run, leftover.token):
+        engine.apply(leftover.run_id, ending(*found, Answer(Outcome.HANDED_BACK)))
+
+
+def _refuse_commit(_: object) -> None:
+    raise SagaError("an atomic operation must not commit: its writes commit with the run")

@@ -1,0 +1,94 @@
+"""Ties this process's sagas to one Celery app."""
+
+from pathlib import Path
+from typing import Any
+
+from celery import Celery, signals
+
+from sagas.core.errors import ConfigurationError, DefinitionError, SagaError
+from sagas.definition.blueprint import Blueprint
+from sagas.runtime import coordinator, folder, tasks
+from sagas.runtime.engine import Engine
+
+_sagas: dict[str, Blueprint] = {}
+_defined_at: dict[str, tuple[Engine | None, str]] = {}
+_engine: Engine | None = None
+
+
+def install(app: Celery, *, embedded: str | Path | None = None) -> None:
+    """Runs this process's sagas on `app`.
+
+    With `embedded`, a folder holds a SQLite database and a broker, where the config names none.
+    """
+    global _engine
+    if not isinstance(app, Celery):
+        raise ConfigurationError(f"install takes a Celery app, not {app!r}")
+    if _engine and _engine.app is app:
+        return
+    engine = _engine = Engine(app, Path(embedded).absolute() if embedded else None, _sagas)
+
+    def default_broker(source: Any, **_: Any) -> None:
+        if engine.embedded and not source.broker_url:
+            source.broker_url = folder.url_for(engine.embedded / "broker")
+
+    app.on_after_configure.connect(default_broker, weak=False)
+    app.on_after_finalize.connect(lambda **_: tasks.register(engine), weak=False)
+    if app.configured:
+        default_broker(app.conf)
+    if app.finalized:
+        tasks.register(engine)
+
+
+def current() -> Engine:
+    if _engine is None:
+        raise ConfigurationError("no Celery app is installed; call sagas.install(app) first")
+    return _engine
+
+
+def define(saga: Blueprint, place: str | None) -> None:
+    """`place` is the line of a definition at module level. Reloading it replaces the saga."""
+    if place:
+        engine, earlier = _defined_at.get(saga.name, (None, place))
+        if earlier != place and engine is _engine:
+            raise DefinitionError(f"a saga named {saga.name!r} is already defined at {earlier}")
+        _defined_at[saga.name] = (_engine, place)
+    _sagas[saga.name] = saga
+
+
+def _engine_of(app: Celery) -> Engine | None:
+    return _engine if _engine and _engine.app is app else None
+
+
+def _declare_queues(instance: Any, **_: Any) -> None:
+    """Before -Q and -X apply, so that a worker with neither reads every saga's queues."""
+    if engine := _engine_of(instance.app):
+        plans = [engine.plan(saga).plan for saga in list(_sagas.values())]
+        names = {policy.queue for plan in plans for policy in plan.policies.values()}
+        queues = engine.app.amqp.queues
+        for name in names:
+            queues.select_add(queues[name])
+
+
+def _join_worker(sender: Any, **_: Any) -> None:
+    from sagas.runtime.workarounds import Workarounds
+    from sagas.runtime.worker import Watch
+
+    if engine := _engine_of(sender.app):
+        tasks.register(engine)
+        sender.app.steps["worker"].add(type("Sagas", (Watch,), {"engine": engine, "name": "sagas"}))
+        sender.app.steps["consumer"].add(Workarounds)
+
+
+def _schedule_coordinator(sender: Any, **_: Any) -> None:
+    """Added here because an app's `beat_schedule` may be assigned, and so replaced, at any time."""
+    if engine := _engine_of(sender.app):
+        try:
+            entry = {"task": coordinator.TASK, "schedule": engine.settings.sweep_interval}
+        except SagaError as error:
+            raise SystemExit(f"celery-sagas: {error}") from None
+        sender.scheduler.update_from_dict({coordinator.TASK: entry})
+
+
+signals.celeryd_init.connect(_declare_queues)
+signals.worker_init.connect(_join_worker)
+signals.beat_init.connect(_schedule_coordinator)

@@ -1,0 +1,38 @@
+"""Log lines hold ids and states: no payload, and no exception text, which may quote one."""
+
+import logging
+from traceback import walk_tb
+
+from sagas.core.events import Effects
+from sagas.core.state import RunState
+
+logger = logging.getLogger("sagas")
+
+_LINE = (
+    "run=%(run_id)s saga=%(saga)s step=%(step)s attempt=%(attempt)s event=%(event)s state=%(state)s"
+)
+_LEVELS = {"parked": logging.ERROR, "unknown": logging.WARNING}
+
+
+def log_transitions(run: RunState, effects: Effects) -> None:
+    for entry in effects.history:
+        level = _LEVELS.get(entry.event, logging.INFO)
+        if logger.isEnabledFor(level):
+            fields = {
+                "run_id": run.id,
+                "saga": run.plan.saga,
+                "step": entry.operation or "-",
+                "attempt": entry.attempt or "-",
+                "event": str(entry.event),
+                "state": str(entry.state),
+            }
+            logger.log(level, _LINE, fields, extra=fields)
+
+
+def log_error(what: str, error: BaseException) -> None:
+    """The error's type and where it was raised."""
+    frames = "".join(
+        f'\n  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+        for frame, line in walk_tb(error.__traceback__)
+    )
+    logger.error("%s: %s%s", what, type(error).__name__, frames)

@@ -1,0 +1,220 @@
+"""The two writes that change runs: creating them, and a compare-and-swap on their version.
+
+Each carries the runs' operations, history and messages with it, and is one statement on
+PostgreSQL. Stored times come from the database's clock, never from the caller's.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from sqlalchemy import (
+    Boolean,
+    Double,
+    Executable,
+    FromClause,
+    Integer,
+    Text,
+    bindparam,
+    delete,
+    exists,
+    func,
+    literal_column,
+    select,
+    true,
+    update,
+)
+
+from sagas.core.events import Effects
+from sagas.core.state import RunState
+from sagas.store import records
+from sagas.store.database import Database, Execute, as_rows, executing
+from sagas.store.records import PlanRecord
+from sagas.store.tables import history, messages, operations, plans, runs
+
+# A decision may be made on an estimate of the database's time. This far off, it is not stored.
+MAX_CLOCK_ERROR = 0.5
+_ONE: Any = literal_column("1")
+
+
+@dataclass(frozen=True)
+class Change:
+    run: RunState
+    effects: Effects
+    version: int  # that the decision was made on; 0 for a new run
+    now: float
+
+
+@dataclass(frozen=True)
+class NewRun:
+    change: Change
+    key: str
+    input: str
+    generated: list[str]
+
+
+class Commits:
+    def __init__(self, database: Database, resend_after: float) -> None:
+        self._database, self._dialect = database, database.dialect
+        self._resend_after = resend_after
+        self._create = self._statements(self._insert_runs(), self._insert_plan())
+        self._save = self._statements(self._update_runs())
+
+    def create(
+        self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute | None, unsent: bool
+    ) -> dict[str, float]:
+        """Returns the time for each run whose key was free. `unsent` puts publishing off."""
+        rows = [
+            _run_row(each.change)
+            | {"key": each.key, "input": each.input, "generated": json.dumps(each.generated)}
+            for each in new
+        ]
+        values = {"saga_name": plan.plan.saga, "plan": plan.id, "plan_body": plan.body}
+        values |= as_rows(runs=rows)
+        return self._write(self._create, values, [each.change for each in new], execute, unsent)
+
+    def save(
+        self, changes: Sequence[Change], execute: Execute | None = None, estimated: bool = False
+    ) -> dict[str, float]:
+        """Returns the time for each run that nobody else had changed."""
+        values = as_rows(runs=[_run_row(change) for change in changes])
+        values["clock_error"] = MAX_CLOCK_ERROR if estimated else 1e12
+        return self._write(self._save, values, changes, execute, unsent=False)
+
+    def _write(
+        self,
+        statements: dict[str, Executable],
+        values: dict[str, Any],
+        changes: Sequence[Change],
+        execute: Execute | None,
+        unsent: bool,
+    ) -> dict[str, float]:
+        if execute is None and not self._dialect.chains_writes:
+            with self._database.transaction() as connection:
+                return self._write(statements, values, changes, executing(connection), unsent)
+        execute = execute or self._database.execute
+        values |= as_rows(**_carried_rows(changes))
+        values |= {"is_unsent": unsent, "resend_after": 0 if unsent else self._resend_after}
+        written = dict(map(tuple, execute(statements["runs"], values)))
+        if written and len(statements) > 1:
+            values |= as_rows(written=[{"id": run_id} for run_id in written])
+            for name, statement in statements.items():
+                if name != "runs" and values.get(f"{name}_count", 1):
+                    execute(statement, values)
+        return written
+
+    def _statements(self, first: Any, plan: Any = None) -> dict[str, Executable]:
+        first = first.returning(runs.c.id, runs.c.updated_at)
+        chained = self._dialect.chains_writes
+        written = first.cte("written") if chained else self._dialect.rows("written", id=Text)
+        rest = self._carried(written)
+        if plan is not None:
+            del rest["withdrawn"]
+            rest["plan_row"] = plan
+        if not chained:
+            return {"runs": first, **rest}
+        writes = (statement.cte(f"write_{name}") for name, statement in rest.items())
+        return {"runs": select(written).add_cte(*writes)}
+
+    def _run_rows(self, **more: Any) -> FromClause:
+        return self._dialect.rows("runs", id=Text, state=Text, progress=Text, due_in=Double, **more)
+
+    def _insert_runs(self) -> Any:
+        new, clock = self._run_rows(key=Text, input=Text, generated=Text).c, self._dialect.clock
+        values = {
+            **{
+                name: new[name] for name in ("id", "key", "state", "progress", "input", "generated")
+            },
+            "saga": bindparam("saga_name", type_=Text),
+            "plan_id": bindparam("plan", type_=Text),
+            "version": _ONE,
+            "due_at": clock + new.due_in,
+            "created_at": clock,
+            "updated_at": clock,
+        }
+        return self._insert(runs, values, true()).on_conflict_do_nothing()
+
+    def _insert_plan(self) -> Any:
+        values = {"id": bindparam("plan", type_=Text), "body": bindparam("plan_body", type_=Text)}
+        return self._insert(plans, values, ~exists().where(plans.c.id == values["id"]))
+
+    def _update_runs(self) -> Any:
+        new, clock = self._run_rows(version=Integer, now=Double).c, self._dialect.clock
+        return (
+            update(runs)
+            .where(runs.c.id == new.id, runs.c.version == new.version)
+            .where(func.abs(clock - new.now) < bindparam("clock_error", type_=Double))
+            .values(
+                state=new.state,
+                progress=new.progress,
+                version=new.version + _ONE,
+                due_at=new.now + new.due_in,
+                updated_at=clock,
+            )
+        )
+
+    def _carried(self, written: FromClause) -> dict[str, Any]:
+        rows, clock, ids = self._dialect.rows, self._dialect.clock, select(written.c.id)
+
+        changed = rows("changed", run_id=Text, name=Text, body=Text, result=Text).c
+        upsert = self._insert(operations, dict(changed), changed.run_id.in_(ids))
+        noted = rows("noted", run_id=Text, version=Integer, entries=Text).c
+        withdrawn = rows("withdrawn", run_id=Text, id=Text).c
+        sent = rows("sent", run_id=Text, id=Text, queue=Text, body=Text).c
+        message = {
+            **{name: sent[name] for name in ("id", "queue", "body")},
+            "unsent": bindparam("is_unsent", type_=Boolean),
+            "sends": _ONE,
+            "sent_at": clock,
+            "resend_at": clock + bindparam("resend_after", type_=Double),
+        }
+        return {
+            "changed": upsert.on_conflict_do_update(
+                index_elements=operations.primary_key.columns,
+                set_={"body": upsert.excluded.body, "result": upsert.excluded.result},
+            ),
+            "noted": self._insert(history, {**noted, "at": clock}, noted.run_id.in_(ids)),
+            "withdrawn": delete(messages).where(
+                messages.c.id.in_(select(withdrawn.id).where(withdrawn.run_id.in_(ids)))
+            ),
+            "sent": self._insert(messages, message, sent.run_id.in_(ids)).on_conflict_do_nothing(),
+        }
+
+    def _insert(self, table: FromClause, values: dict[str, Any], condition: Any) -> Any:
+        source = select(*values.values()).where(condition)
+        return self._dialect.insert(table).from_select(list(values), source)
+
+
+def _run_row(change: Change) -> dict[str, Any]:
+    run = change.run
+    return {
+        "id": run.id,
+        "version": change.version,
+        "now": change.now,
+        "state": run.state,
+        "progress": records.PROGRESS.dump(run.progress),
+        "due_in": None if run.due_at == inf else run.due_at - change.now,
+    }
+
+
+def _carried_rows(changes: Sequence[Change]) -> dict[str, list[dict[str, Any]]]:
+    changed, noted, withdrawn, sent = [], [], [], []
+    for change in changes:
+        run, effects = change.run, change.effects
+        for name in effects.changed:
+            operation = run.operations[name]
+            body = records.OPERATION.dump(operation)
+            changed.append(
+                {"run_id": run.id, "name": name, "body": body, "result": operation.result}
+            )
+        if effects.history:
+            entries = records.ENTRIES.dump(effects.history)
+            noted.append({"run_id": run.id, "version": change.version + 1, "entries": entries})
+        for message in effects.withdraw:
+            withdrawn.append({"run_id": run.id, "id": message.id})
+        for message in effects.send:
+            body = records.MESSAGE.dump(message)
+            sent.append({"run_id": run.id, "id": message.id, "queue": message.queue, "body": body})
+    return {"changed": changed, "noted": noted, "withdrawn": withdrawn, "sent": sent}

@@ -1,0 +1,162 @@
+"""Connections to the saga database, safe across threads and forks."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from threading import RLock
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
+
+from pydantic_core import to_json
+from sqlalchemy import Connection, Executable, create_engine, exc, make_url
+
+from sagas.core.errors import ConfigurationError
+from sagas.store.dialects import Dialect, Postgres, Sqlite
+
+T = TypeVar("T")
+
+# Worth trying again once the database is back. A standby that was the primary raises the third.
+UNAVAILABLE = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
+SQLITE_BUSY_SECONDS = 30
+
+
+class Execute(Protocol):
+    """Runs a statement in someone's transaction, and returns its rows."""
+
+    def __call__(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]: ...
+
+
+def executing(connection: Connection) -> Execute:
+    def execute(statement: Executable, values: Mapping[str, Any]) -> Sequence[Any]:
+        result = connection.execute(statement, values)
+        return result.all() if result.returns_rows else ()
+
+    return execute
+
+
+def as_rows(**tables: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The parameters for `Dialect.rows`."""
+    values: dict[str, Any] = {}
+    for name, rows in tables.items():
+        values[name], values[f"{name}_count"] = to_json(rows).decode(), len(rows)
+    return values
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        try:
+            self.url = make_url(url)
+        except (exc.ArgumentError, ValueError):
+            raise ConfigurationError("saga_database_url is not a database URL") from None
+        backend = self.url.get_backend_name()
+        self.dialect: Dialect
+        self._gate: AbstractContextManager[Any] = nullcontext()
+        if backend in ("postgresql", "postgres"):
+            self.dialect, self.url = Postgres(), self.url.set(drivername="postgresql+psycopg")
+            defaults = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
+            arguments = {
+                name: value for name, value in defaults.items() if name not in self.url.query
+            }
+            # PgBouncer in transaction mode cannot carry prepared statements.
+            self._arguments: dict[str, Any] = {**arguments, "prepare_threshold": None}
+        elif backend == "sqlite" and self.url.database not in (None, "", ":memory:"):
+            path = str(Path(self.url.database or "").absolute())
+            self.dialect, self.url = Sqlite(), self.url.set(drivername="sqlite", database=path)
+            self._arguments = {"timeout": SQLITE_BUSY_SECONDS}
+            # Threads take turns here rather than in SQLite's sleep loop, and a fork waits its turn.
+            self._gate = RLock()
+        else:
+            raise ConfigurationError(
+                "saga_database_url must name a PostgreSQL database (postgresql://...) or a "
+                "SQLite file (sqlite:///...)"
+            )
+        options = {"connect_args": self._arguments, "hide_parameters": True, "pool_use_lifo": True}
+        self._statements = create_engine(
+            self.url, isolation_level="AUTOCOMMIT", pool_size=10, max_overflow=0, **options
+        )
+        # Apart, so that slow atomic operations cannot keep a lease from being renewed.
+        self._transactions = create_engine(
+            self.url,
+            isolation_level="READ COMMITTED" if self.dialect.chains_writes else "SERIALIZABLE",
+            max_overflow=-1,
+            pool_pre_ping=True,
+            **options,
+        )
+        _databases.add(self)
+
+    def __str__(self) -> str:
+        return self.url.set(drivername=self.dialect.name, query={}).render_as_string()
+
+    def run(self, work: Callable[[Connection], T]) -> T:
+        """Each statement commits by itself. `work` must bear being repeated."""
+        with self._gate:
+            try:
+                with self._statements.connect() as connection:
+                    return work(connection)
+            except exc.DBAPIError as error:
+                if not error.connection_invalidated:
+                    raise
+            # The pooled connection was from before a restart.
+            with self._statements.connect() as connection:
+                return work(connection)
+
+    def execute(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
+        return self.run(lambda connection: executing(connection)(statement, values))
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        with self._gate, self._transactions.begin() as connection:
+            if isinstance(self.dialect, Sqlite):
+                # A transaction that reads first would be refused the write lock without waiting.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def prepare(self) -> None:
+        """Lets SQLite's readers work while another process writes. The file remembers it."""
+        give_up = time.monotonic() + SQLITE_BUSY_SECONDS
+        while isinstance(self.dialect, Sqlite):
+            try:
+                self.run(lambda each: each.exec_driver_sql("PRAGMA journal_mode=WAL").all())
+                return
+            except exc.OperationalError as error:
+                # This pragma does not wait for the lock.
+                busy = getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+                if not busy or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.05)
+
+    def close(self, inherited: bool = False) -> None:
+        for engine in (self._statements, self._transactions):
+            engine.dispose(close=not inherited)
+
+
+_databases: WeakSet[Database] = WeakSet()
+_forking: list[Database] = []
+
+
+def _before_fork() -> None:
+    # A child that inherits an open SQLite file believes that it holds the parent's locks.
+    for database in list(_databases):
+        if isinstance(database.dialect, Sqlite):
+            database._gate.__enter__()
+            _forking.append(database)
+            database.close()
+
+
+def _after_fork_in_parent() -> None:
+    while _forking:
+        _forking.pop()._gate.__exit__(None, None, None)
+
+
+def _after_fork_in_child() -> None:
+    _after_fork_in_parent()
+    for database in _databases:
+        database.close(inherited=True)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

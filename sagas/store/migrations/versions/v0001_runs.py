@@ -1,0 +1,91 @@
+"""Runs, their operations and history, the outbox, leases and the sweeper's row."""
+
+from typing import Any
+
+from alembic import op
+from sqlalchemy import Boolean, Column, Double, Integer, PrimaryKeyConstraint, Text, text
+
+revision = "0001"
+down_revision = None
+
+
+def _required(kind: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False, autoincrement=False) for name in names]
+
+
+def upgrade() -> None:
+    op.create_table("sagas_plans", *_required(Text, "id", "body"))
+    op.create_index("sagas_plans_id", "sagas_plans", ["id"])
+
+    op.create_table(
+        "sagas_runs",
+        *_required(Text, "id", "saga", "key", "plan_id", "state"),
+        *_required(Integer, "version"),
+        *_required(Text, "progress", "input", "generated"),
+        Column("due_at", Double),
+        *_required(Double, "created_at", "updated_at"),
+        PrimaryKeyConstraint("id"),
+    )
+    op.create_index("sagas_runs_key", "sagas_runs", ["key", "saga"], unique=True)
+    op.create_index("sagas_runs_state", "sagas_runs", ["state", "id"])
+    due = text("due_at IS NOT NULL")
+    op.create_index(
+        "sagas_runs_due", "sagas_runs", ["due_at"], postgresql_where=due, sqlite_where=due
+    )
+
+    op.create_table(
+        "sagas_operations",
+        *_required(Text, "run_id", "name", "body"),
+        Column("result", Text),
+        PrimaryKeyConstraint("run_id", "name"),
+    )
+    op.create_table(
+        "sagas_history",
+        *_required(Text, "run_id"),
+        *_required(Integer, "version"),
+        *_required(Double, "at"),
+        *_required(Text, "entries"),
+        PrimaryKeyConstraint("run_id", "version"),
+    )
+
+    op.create_table(
+        "sagas_messages",
+        *_required(Text, "id", "queue", "body"),
+        *_required(Boolean, "unsent"),
+        *_required(Integer, "sends"),
+        *_required(Double, "sent_at", "resend_at"),
+        PrimaryKeyConstraint("id"),
+    )
+    op.create_index("sagas_messages_queue", "sagas_messages", ["queue", "sent_at"])
+    op.create_index(
+        "sagas_messages_unsent",
+        "sagas_messages",
+        ["queue", "resend_at"],
+        postgresql_where=text("unsent"),
+        sqlite_where=text("unsent = 1"),
+    )
+
+    op.create_table(
+        "sagas_leases",
+        *_required(Text, "id"),
+        *_required(Double, "until"),
+        *_required(Text, "claims", "reached"),
+        Column("offers", Text),
+        PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "sagas_sweeper",
+        *_required(Integer, "id"),
+        *_required(Double, "steady_since", "seen_at", "finished_at"),
+        *_required(Text, "finished_by"),
+        PrimaryKeyConstraint("id"),
+    )
+
+    if op.get_bind().dialect.name == "postgresql":
+        # By default vacuum waits for a fifth of a table to die, which the queries for due work
+        # would have to step over once millions of finished runs are stored.
+        for table in ("sagas_runs", "sagas_messages"):
+            op.execute(
+                f"ALTER TABLE {table} SET "
+                "(autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000)"
+            )

@@ -1,0 +1,155 @@
+"""Reading runs."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf
+from time import monotonic
+from typing import Any
+
+from sqlalchemy import Double, Integer, Text, bindparam, null, select, union_all, update
+
+from sagas.core.events import Entry
+from sagas.core.plan import Plan
+from sagas.core.state import RunState, State
+from sagas.store import records
+from sagas.store.database import Database, Execute, as_rows
+from sagas.store.tables import history, operations, plans, runs
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A run as it was at `now` on the database's clock, read just after `read_at` on ours."""
+
+    run: RunState
+    version: int
+    key: str
+    input: str
+    updated_at: float
+    now: float
+    read_at: float
+
+    def clock(self) -> float:
+        """The database's time by now, erring late."""
+        return self.now + monotonic() - self.read_at
+
+
+@dataclass(frozen=True)
+class Existing:
+    id: str
+    stored: str
+    generated: list[str]
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    saga: str
+    key: str
+    state: State
+    created_at: float
+    updated_at: float
+
+
+class Reads:
+    def __init__(self, database: Database, deployed: Callable[[Plan], Plan]) -> None:
+        """`deployed` gives a stored plan the policies of the code that is running."""
+        self._execute, self._deployed = database.execute, deployed
+        self._plans: dict[str, Plan] = {}
+        dialect = database.dialect
+
+        ids = select(dialect.rows("ids", id=Text))
+        own = (runs.c.plan_id, runs.c.state, runs.c.version, runs.c.key, runs.c.due_at)
+        own_times = (runs.c.created_at, runs.c.updated_at, dialect.clock.label("now"))
+        # One statement sees one moment, and a union does not repeat the input for each operation.
+        self._load: Any = union_all(
+            select(runs.c.id, null().label("name"), runs.c.progress, runs.c.input, *own, *own_times)
+            .where(runs.c.id.in_(ids)),
+            select(operations, *(null() for _ in (*own, *own_times)))
+            .where(operations.c.run_id.in_(ids)),
+        )  # fmt: skip
+        self._find = select(runs.c.key, runs.c.id, runs.c.input, runs.c.generated).where(
+            runs.c.saga == bindparam("saga_name"),
+            runs.c.key.in_(select(dialect.rows("keys", key=Text))),
+        )
+        self._state = select(runs.c.state).where(runs.c.id == bindparam("run_id"))
+        due = (
+            select(runs.c.id)
+            .where(runs.c.due_at <= select(dialect.clock).scalar_subquery())
+            .order_by(runs.c.due_at)
+            .limit(bindparam("most", type_=Integer))
+            .with_for_update(skip_locked=True)
+            .cte("due")
+        )
+        self._take_due = (
+            update(runs)
+            .where(runs.c.id.in_(select(due)))
+            .values(due_at=dialect.clock + bindparam("seconds", type_=Double))
+            .returning(runs.c.id)
+        )
+
+    def load(self, ids: Sequence[str], execute: Execute | None = None) -> list[Snapshot]:
+        execute, read_at = execute or self._execute, monotonic()
+        rows = execute(self._load, as_rows(ids=[{"id": run_id} for run_id in ids]))
+        snapshots = {row[0]: self._snapshot(row, read_at, execute) for row in rows if not row[1]}
+        for run_id, name, body, result, *_ in rows:
+            if name:
+                operation = snapshots[run_id].run.operations[name] = records.OPERATION.load(body)
+                operation.result = result
+        return list(snapshots.values())
+
+    def take_due(self, most: int, seconds: float) -> list[str]:
+        """Runs whose time has come. Other sweepers pass over them for `seconds`."""
+        return [row[0] for row in self._execute(self._take_due, {"most": most, "seconds": seconds})]
+
+    def find(
+        self, saga: str, keys: Sequence[str], execute: Execute | None = None
+    ) -> dict[str, Existing]:
+        values = {"saga_name": saga, **as_rows(keys=[{"key": key} for key in keys])}
+        return {
+            key: Existing(run_id, stored, json.loads(generated))
+            for key, run_id, stored, generated in (execute or self._execute)(self._find, values)
+        }
+
+    def state(self, run_id: str) -> State | None:
+        rows = self._execute(self._state, {"run_id": run_id})
+        return State(rows[0][0]) if rows else None
+
+    def history(self, run_id: str, version: int) -> list[tuple[float, Entry]]:
+        query = (
+            select(history.c.at, history.c.entries)
+            .where(history.c.run_id == run_id, history.c.version <= version)
+            .order_by(history.c.version)
+        )
+        rows = self._execute(query, {})
+        return [(at, entry) for at, entries in rows for entry in records.ENTRIES.load(entries)]
+
+    def summaries(self, most: int, **equal: str | None) -> list[Summary]:
+        """The newest runs whose columns have these values. Ids begin with their time."""
+        times = (runs.c.created_at, runs.c.updated_at)
+        query = (
+            select(runs.c.id, runs.c.saga, runs.c.key, runs.c.state, *times)
+            .where(*(runs.c[name] == value for name, value in equal.items() if value is not None))
+            .order_by(runs.c.id.desc())
+            .limit(most)
+        )
+        return [
+            Summary(run_id, saga, key, State(state), created_at, updated_at)
+            for run_id, saga, key, state, created_at, updated_at in self._execute(query, {})
+        ]
+
+    def _snapshot(self, row: Sequence[Any], read_at: float, execute: Execute) -> Snapshot:
+        run_id, _, progress, stored, plan_id, state, version, key, due_at, *times = row
+        created_at, updated_at, now = times
+        if plan_id not in self._plans:
+            body = execute(select(plans.c.body).where(plans.c.id == plan_id), {})[0][0]
+            self._plans[plan_id] = records.PLAN.load(body)
+        run = RunState(
+            run_id,
+            self._deployed(self._plans[plan_id]),
+            created_at,
+            State(state),
+            records.PROGRESS.load(progress),
+            due_at=inf if due_at is None else due_at,
+        )
+        return Snapshot(run, version, key, stored, updated_at, now, read_at)

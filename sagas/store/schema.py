@@ -1,0 +1,48 @@
+"""Creates and checks the schema."""
+
+from sqlalchemy import Connection, column, inspect, select, table
+
+from sagas.core.errors import SchemaError
+from sagas.store.database import Database
+
+VERSION_TABLE = "sagas_version"
+REVISION = "0001"  # the newest migration, so that a check need not import Alembic
+
+
+def check(database: Database, command: str) -> None:
+    """`command` is how this user runs `migrate`."""
+    found = database.run(_revision)
+    if found != REVISION:
+        _refuse_newer(found, database, command)
+        what = "has no saga tables" if found is None else "has an older saga schema"
+        raise SchemaError(f"the database {database} {what}; run `{command}`")
+
+
+def migrate(database: Database, command: str) -> bool:
+    """Returns whether anything changed. Safe to run from several processes at once."""
+    from alembic import command as alembic
+    from alembic.config import Config
+
+    database.prepare()
+    with database.transaction() as connection:
+        database.dialect.lock_schema(connection)
+        found = _revision(connection)
+        _refuse_newer(found, database, command)
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "sagas.store:migrations")
+        alembic.upgrade(config, "head")
+    return found != REVISION
+
+
+def _revision(connection: Connection) -> str | None:
+    if not inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return connection.scalar(select(table(VERSION_TABLE, column("version_num"))))
+
+
+def _refuse_newer(found: str | None, database: Database, command: str) -> None:
+    if found is not None and found > REVISION:
+        raise SchemaError(
+            f"the database {database} has saga schema {found}, newer than this release's "
+            f"{REVISION}; run `pip install --upgrade celery-sagas`, then `{command}`"
+        )

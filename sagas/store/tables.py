@@ -1,0 +1,105 @@
+"""The schema as it is today. A test holds it equal to what the migrations build.
+
+Times are seconds since the epoch. JSON is stored as ASCII text, since JSONB refuses some strings
+and rewrites numbers.
+"""
+
+from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
+
+metadata = MetaData()
+
+# Not unique: a unique index would make one open transaction wait for another that also brings
+# the plan. The id is a hash of the body, so a twin row is harmless.
+plans = Table(
+    "sagas_plans",
+    metadata,
+    Column("id", Text, nullable=False),
+    Column("body", Text, nullable=False),
+    Index("sagas_plans_id", "id"),
+)
+
+runs = Table(
+    "sagas_runs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("saga", Text, nullable=False),
+    Column("key", Text, nullable=False),
+    Column("plan_id", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("progress", Text, nullable=False),
+    Column("input", Text, nullable=False),
+    Column("generated", Text, nullable=False),
+    Column("due_at", Double),
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Index("sagas_runs_key", "key", "saga", unique=True),
+    Index("sagas_runs_state", "state", "id"),
+    Index(
+        "sagas_runs_due",
+        "due_at",
+        postgresql_where=text("due_at IS NOT NULL"),
+        sqlite_where=text("due_at IS NOT NULL"),
+    ),
+)
+
+operations = Table(
+    "sagas_operations",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("body", Text, nullable=False),
+    Column("result", Text),
+)
+
+history = Table(
+    "sagas_history",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("entries", Text, nullable=False),
+)
+
+# The outbox: a row lives from the commit that queues work until the one that claims it.
+messages = Table(
+    "sagas_messages",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("queue", Text, nullable=False),
+    Column("body", Text, nullable=False),
+    Column("unsent", Boolean, nullable=False),
+    Column("sends", Integer, nullable=False),
+    Column("sent_at", Double, nullable=False),
+    Column("resend_at", Double, nullable=False),
+    Index("sagas_messages_queue", "queue", "sent_at"),
+    Index(
+        "sagas_messages_unsent",
+        "queue",
+        "resend_at",
+        postgresql_where=text("unsent"),
+        sqlite_where=text("unsent = 1"),
+    ),
+)
+
+# One row per worker process.
+leases = Table(
+    "sagas_leases",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("until", Double, nullable=False),
+    Column("claims", Text, nullable=False),
+    Column("reached", Text, nullable=False),
+    Column("offers", Text),
+)
+
+# One row.
+sweeper = Table(
+    "sagas_sweeper",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("steady_since", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("finished_at", Double, nullable=False),
+    Column("finished_by", Text, nullable=False),
+)
