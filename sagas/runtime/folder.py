@@ -1,4 +1,4 @@
-"""The embedded broker, `folder://localhost/path`: a folder for each queue and a file for each message.
+"""The embedded broker: a folder for each queue and a file for each message.
 
 Unlike kombu's own filesystem transport, it never shows a file that is half written.
 """
