@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Event
 from typing import Any
 
 import click
@@ -26,7 +27,12 @@ def serve(engine: Engine, concurrency: int) -> int:
         click.echo(f"Ready: {', '.join(engine.sagas) or 'no sagas'} on {engine.database}")
         click.echo(f"Start a run with `{engine.command('start SAGA JSON')}`. Ctrl-C stops.")
 
+    def leave(**_: Any) -> None:
+        interrupted.set()
+
+    interrupted = Event()
     signals.worker_ready.connect(greet)
+    signals.worker_shutting_down.connect(leave)
     with TemporaryDirectory() as folder:
         worker = engine.app.Worker(
             hostname=f"dev-{os.getpid()}@localhost",
@@ -40,4 +46,4 @@ def serve(engine: Engine, concurrency: int) -> int:
             without_gossip=True,
         )
         worker.start()
-    return int(worker.exitcode or 0)
+    return 0 if interrupted.is_set() else int(worker.exitcode or 0)

@@ -4,8 +4,8 @@ from math import inf
 
 from sagas.core.draft import Draft
 from sagas.core.evidence import fail, park
-from sagas.core.moves import Fail, Park, Send, next_move
-from sagas.core.plan import COMPENSATE, HOOK, is_hook
+from sagas.core.moves import Fail, Park, Send, next_move, waits_its_turn
+from sagas.core.plan import COMPENSATE, HOOK, is_hook, step_of
 from sagas.core.state import (
     RESTING,
     Cause,
@@ -13,6 +13,7 @@ from sagas.core.state import (
     Operation,
     Phase,
     Queued,
+    RunState,
     Standing,
     State,
 )
@@ -23,12 +24,11 @@ def advance(draft: Draft) -> None:
     while True:
         for operation in draft.edit_live():
             _conclude(draft, operation)
-        busy = any(each.phase is Phase.OPEN and not is_hook(each.name) for each in run.live())
-        following = None if busy or run.holds else _following(draft)
+        following = None if _busy(run) or run.holds else _following(draft)
         if following is None:
             break
         draft.edit(following)
-    _enter_state(draft, busy)
+    _enter_state(draft)
     run.due_at = min((_schedule(draft, each) for each in draft.edit_live()), default=inf)
     draft.progress.live = tuple(
         each.name
@@ -61,10 +61,10 @@ def _conclude(draft: Draft, operation: Operation) -> None:
             park(draft, operation, Cause.FAILED, f"it failed after the pivot: {operation.reason}")
         elif step and not step.best_effort and not run.unwinding:
             progress.failure = Failure(step.name, operation.reason)
-    elif operation.phase is Phase.DONE and step and run.unwinding:
-        # A late success takes the unwinding back up to its step.
-        progress.cursor = max(progress.cursor, draft.plan.positions[step.name])
-        if step.pivot and not operation.accepted:
+    elif run.unwinding and not is_hook(operation.name):
+        # A late report takes the unwinding back up to its step.
+        progress.cursor = max(progress.cursor, draft.plan.positions[step_of(operation.name)])
+        if step and step.pivot and operation.phase is Phase.DONE and not operation.accepted:
             park(draft, operation, Cause.PIVOT, "the pivot succeeded after unwinding had begun")
 
 
@@ -84,12 +84,21 @@ def _following(draft: Draft) -> str | None:
             compensation = draft.plan.compensation(action.name)
             if compensation and compensation not in operations:
                 return compensation
+            if compensation and operations[compensation].phase is Phase.OPEN:
+                return None
         progress.cursor -= 1
     return None
 
 
-def _enter_state(draft: Draft, busy: bool) -> None:
-    run, before = draft.run, draft.before
+def _busy(run: RunState) -> bool:
+    return any(
+        each.phase is Phase.OPEN and not is_hook(each.name) and not waits_its_turn(run, each)
+        for each in run.live()
+    )
+
+
+def _enter_state(draft: Draft) -> None:
+    run, before, busy = draft.run, draft.before, _busy(draft.run)
     if holds := run.holds:
         run.state = State.MANUAL_INTERVENTION
     elif run.unwinding:

@@ -18,7 +18,7 @@ class Send:
 
 @dataclass(frozen=True)
 class Wait:
-    """A worker has it."""
+    """A worker has it, or it is not its turn."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,20 @@ def next_move(run: RunState, operation: Operation, now: float) -> Send | Wait | 
         return Fail("no longer wanted")
     if operation.spent >= policy.attempts:
         return Fail(f"out of attempts ({operation.reason})")
+    if waits_its_turn(run, operation):
+        return Wait()
     if operation.name.endswith(COMPENSATE):
         return _after_stragglers(run, operation, now)
     return Send(operation.attempt_at)
+
+
+def waits_its_turn(run: RunState, operation: Operation) -> bool:
+    """A compensation that has nothing in flight gives way to a newer step that has reopened."""
+    return (
+        operation.name.endswith(COMPENSATE)
+        and not operation.in_doubt
+        and run.plan.positions[step_of(operation.name)] < run.progress.cursor
+    )
 
 
 def _establish(run: RunState, operation: Operation, policy: Policy, now: float) -> Send | Park:

@@ -1,5 +1,6 @@
 """Values on their way into and out of the database: validated once, stored as ASCII JSON."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast, get_args
@@ -56,7 +57,7 @@ class Codec:
         """`as_json` applies pydantic's rules for JSON, under which a strict date is text."""
         check_shape(value, storage.max_bytes, self.label)
         if as_json:
-            return self._checked(lambda: self._adapter.validate_json(to_json(value)))
+            return self._checked(lambda: self._adapter.validate_json(json.dumps(value)))
         return self._checked(lambda: self._adapter.validate_python(value))
 
     def encode(self, value: object, storage: Storage) -> str:

@@ -41,8 +41,7 @@ def test_work_that_no_worker_can_take_parks_after_an_hour(cluster, provider):
 
     def an_hour_later():
         cluster.sql("UPDATE sagas_sweeper SET steady_since = steady_since - 3700")
-        cluster.sql("UPDATE sagas_operations SET body = (CASE WHEN name = 'charge' THEN "
-                    "jsonb_set(body::jsonb, '{queued,since}', '0')::text ELSE body END)")  # fmt: skip
+        cluster.sql("UPDATE sagas_operations SET body=jsonb_set(body::jsonb,'{queued,since}','0')")
         cluster.sql("UPDATE sagas_runs SET created_at = created_at - 3700, due_at = 0")
 
     cluster.swept_again()

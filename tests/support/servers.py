@@ -164,7 +164,8 @@ class RabbitMQ(Server):
         self.mapper = self.spawn(epmd, "-address", "127.0.0.1", "-port", self.mapper_port)
         (self.folder / "plugins").write_text("[].")
         (self.folder / "rabbitmq.conf").write_text(
-            f"listeners.tcp.1 = 127.0.0.1:{self.port}\ndistribution.listener.interface = 127.0.0.1\n"
+            f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
+            "distribution.listener.interface = 127.0.0.1\n"
         )
 
     def launch(self):
