@@ -1,0 +1,66 @@
+"""Follows a page as a reader would.
+
+A Python block whose first line is `# path` is saved there, or added to it with `, continued`. In a
+console block each `$` line is run, and must print the lines under it; `...` stands for anything. A
+command is expected to fail only if one of those lines begins with `Error:`.
+"""
+
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.cluster import clean_environment
+from tests.support.processes import Process
+from tests.support.waiting import until
+
+
+def follow(page, folder, programs=None):
+    """Returns how many commands it ran."""
+    env = clean_environment()
+    env["PATH"] = f"{programs or Path(sys.executable).parent}:{env['PATH']}"
+    server, commands = None, 0
+    try:
+        for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
+            if language == "python":
+                _save(block, folder)
+            for session in block.split("$ ")[1:] if language == "console" else ():
+                command, *expected = session.splitlines()
+                commands += 1
+                if command.endswith(" dev"):
+                    if server:
+                        assert server.stop(signal.SIGINT) == 0
+                    log = folder / f"server{commands}.log"
+                    server = Process(["bash", "-c", f"exec {command}"], log, cwd=folder, env=env)
+                    until(lambda: server.said("Ready"))  # noqa: B023
+                    _check(server.output, expected)
+                else:
+                    _run(command, expected, folder, env)
+    finally:
+        if server:
+            server.kill()
+    return commands
+
+
+def _save(block, folder):
+    heading = re.match(r"# ([\w/]+\.py)(, continued)?\n", block)
+    assert heading, f"an example that names no file is never run:\n{block}"
+    path = folder / heading[1]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a" if heading[2] else "w") as file:
+        file.write(block)
+
+
+def _run(command, expected, folder, env):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 90}
+    result = subprocess.run(["bash", "-c", command], cwd=folder, env=env, **options)
+    should_fail = any(line.startswith("Error:") for line in expected)
+    assert (result.returncode != 0) == should_fail, f"{command}\n{result.stdout}"
+    _check(result.stdout, expected)
+
+
+def _check(output, expected):
+    for line in expected:
+        pattern = ".*".join(map(re.escape, line.split("...")))
+        assert re.search(f"^{pattern}$", output, re.M), f"no line {line!r} in:\n{output}"

@@ -1,0 +1,39 @@
+import itertools
+import re
+
+import pytest
+
+from tests.core.test_random_schedules import World
+from tests.docs.reader import follow
+from tests.support.cluster import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_examples_run_as_printed(page, tmp_path):
+    assert follow(page, tmp_path) > 0
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [each.replace(" ", "-") for each in headings], (page, anchor)
+
+
+def test_the_state_diagram_has_every_transition_that_happens():
+    drawn = set(re.findall(r"(\w+) --> (\w+)", (ROOT / "docs/outcomes.md").read_text()))
+    seen = set()
+    for seed in range(200):
+        world = World(seed)
+        world.play()
+        states = [entry.state for entry in world.d.history]
+        seen |= {pair for pair in itertools.pairwise(states) if pair[0] != pair[1]}
+    assert len(seen) > 8
+    assert seen <= drawn
