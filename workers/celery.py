@@ -1,12 +1,8 @@
-import os
-from pathlib import Path
-
 from celery import Celery
 
 import sagas
-
-DATA = Path(os.environ.get("SHOP_DATA", ".sagas")).absolute()
+from workers import data_folder
 
 app = Celery("shop", include=["workers.order"])
 app.config_from_object("celeryconfig")
-sagas.install(app, embedded=DATA)
+sagas.install(app, embedded=data_folder())

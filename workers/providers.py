@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Literal, NamedTuple
 
-from workers.celery import DATA
+from workers import data_folder
 
 Fault = Literal["refuse", "busy", "lose_reply", "hang"]
 
@@ -83,7 +83,7 @@ def _reference(ledger: sqlite3.Connection, call: str, key: str) -> str | None:
 
 @contextmanager
 def _ledger() -> Iterator[sqlite3.Connection]:
-    DATA.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with closing(sqlite3.connect(DATA / "ledger.sqlite3", timeout=30)) as ledger, ledger:
+    data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    with closing(sqlite3.connect(data_folder() / "ledger.sqlite3", timeout=30)) as ledger, ledger:
         ledger.executescript(f"BEGIN IMMEDIATE; {_TABLES}")
         yield ledger

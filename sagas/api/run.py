@@ -1,4 +1,7 @@
+import asyncio
 import time
+from collections.abc import Iterator
+from math import inf
 from typing import Any
 from uuid import UUID
 
@@ -13,7 +16,7 @@ from sagas.definition.outcomes import Done, NotDone, Rejected
 from sagas.definition.steps import Operation
 from sagas.runtime import installation
 from sagas.runtime.engine import Engine
-from sagas.runtime.transactions import Transaction
+from sagas.runtime.links import Link
 
 MAX_POLL_PAUSE = 0.25
 
@@ -22,10 +25,10 @@ class Run:
     """A handle on one run. `created` is true only for the `start` that made it."""
 
     def __init__(
-        self, engine: Engine, id: str, created: bool = False, joined: Transaction | None = None
+        self, engine: Engine, id: str, created: bool = False, started_on: Link | None = None
     ) -> None:
         self.id, self.created = id, created
-        self._engine, self._joined = engine, joined
+        self._engine, self._started_on = engine, started_on
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
@@ -37,24 +40,26 @@ class Run:
         return hash(self.id)
 
     def status(self) -> Status:
-        execute = self._joined.execute if self._joined and self._joined.is_open() else None
-        return Status(self._engine, self._engine.load(self.id, execute))
+        execute = self._link().execute
+        return Status(self._engine, self._engine.load(self.id, execute), self._link)
 
     def wait(self, timeout: Duration | None = None) -> Status:
         """Returns at `completed`, `failed` or `manual_intervention`, or raises `TimeoutError`."""
-        self._refuse_inside_transaction("wait for")
-        began = time.monotonic()
-        limit = float("inf") if timeout is None else seconds("timeout", timeout, error=InvalidInput)
-        while True:
-            state = self._engine.store.reads.state(self.id)
-            if state is None or state in RESTING:
-                status = self.status()
-                if status.state in RESTING:
-                    return status
-            waited = time.monotonic() - began
-            if waited >= limit:
-                raise TimeoutError(f"run {self.id} is still {state} after {limit:g} s")
-            time.sleep(min(0.002 + waited / 10, MAX_POLL_PAUSE, limit - waited))
+        pauses = self._pauses(timeout)
+        while not (status := self._at_rest()):
+            time.sleep(next(pauses))
+        return status
+
+    async def status_async(self) -> Status:
+        """`status` without blocking the event loop."""
+        return await self._engine.framework.in_thread(lambda: self.status().with_history())
+
+    async def wait_async(self, timeout: Duration | None = None) -> Status:
+        """`wait` without blocking the event loop, or holding a thread between looks."""
+        pauses, in_thread = self._pauses(timeout), self._engine.framework.in_thread
+        while not (status := await in_thread(self._at_rest)):
+            await asyncio.sleep(next(pauses))
+        return await in_thread(status.with_history)
 
     def cancel(self, reason: str = "") -> Status:
         """Unwinds the run, once every attempt in flight has an outcome."""
@@ -98,15 +103,35 @@ class Run:
         return self.status().definition
 
     def _apply(self, event: Event) -> Status:
-        self._refuse_inside_transaction("change")
-        return Status(self._engine, self._engine.apply(self.id, event))
+        return Status(self._engine, self._engine.apply(self.id, event, self._link()), self._link)
 
-    def _refuse_inside_transaction(self, verb: str) -> None:
-        if self._joined and self._joined.is_open():
+    def _link(self) -> Link:
+        if self._started_on and self._started_on.in_transaction:
+            return self._started_on
+        return self._engine.framework.link(self._engine)
+
+    def _at_rest(self) -> Status | None:
+        link = self._link()
+        if link.hides(self.id):
             raise Refused(
-                f"cannot {verb} a run inside the transaction that starts it: no worker sees the "
-                "run until that commits"
+                "cannot wait for a run inside the transaction that starts or locks it: no worker "
+                "can move the run until that commits"
             )
+        if self._engine.store.reads.state(self.id, link.execute) not in (None, *RESTING):
+            return None
+        status = self.status()
+        return status if status.state in RESTING else None
+
+    def _pauses(self, timeout: Duration | None) -> Iterator[float]:
+        limit = inf if timeout is None else seconds("timeout", timeout, error=InvalidInput)
+        began = time.monotonic()
+
+        def pauses() -> Iterator[float]:
+            while (waited := time.monotonic() - began) < limit:
+                yield min(0.002 + waited / 10, MAX_POLL_PAUSE, limit - waited)
+            raise TimeoutError(f"run {self.id} has not come to rest after {limit:g} s")
+
+        return pauses()
 
 
 def get(run_id: str | UUID) -> Run:
@@ -116,6 +141,7 @@ def get(run_id: str | UUID) -> Run:
         canonical = str(UUID(str(run_id).strip()))
     except ValueError:
         raise NotFound("that is not a run id, which is a UUID") from None
-    if engine.store.reads.state(canonical) is None:
+    execute = engine.framework.link(engine).execute
+    if engine.store.reads.state(canonical, execute) is None:
         raise NotFound(f"there is no run {canonical}")
     return Run(engine, canonical)

@@ -8,7 +8,9 @@ from sagas.api.run import Run
 from sagas.core.errors import DefinitionError, InvalidInput, NotFound
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.inputs import Accepted
-from sagas.runtime import installation, starting, transactions
+from sagas.runtime import installation, joining, starting
+from sagas.runtime.engine import Engine
+from sagas.runtime.links import Link
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -31,8 +33,13 @@ class Saga(Blueprint):
 
     def start(self, input: Input, connection: "Joinable | None" = None) -> Run:
         """Starts a run, or returns the one that has this key and input."""
-        accepted = self.input.accept(input, installation.current().settings.storage)
-        return start_accepted(self, [accepted], connection)[0]
+        engine = installation.current()
+        accepted = self.input.accept(input, engine.settings.storage)
+        return start_accepted(self, [accepted], _link(engine, connection))[0]
+
+    async def start_async(self, input: Input) -> Run:
+        """`start` without blocking the event loop."""
+        return await installation.current().framework.in_thread(lambda: self.start(input))
 
     def start_many(
         self, inputs: Iterable[Input], connection: "Joinable | None" = None
@@ -40,22 +47,27 @@ class Saga(Blueprint):
         """`start` for each input, in one transaction: after an error, none has been started."""
         if isinstance(inputs, Mapping | BaseModel | str):
             raise InvalidInput("start_many takes a list of inputs; use start for one")
-        accepted = starting.accept_all(installation.current(), self, inputs)
-        return start_accepted(self, accepted, connection)
+        engine = installation.current()
+        accepted = starting.accept_all(engine, self, inputs)
+        return start_accepted(self, accepted, _link(engine, connection))
 
     def get(self, key: object) -> Run:
         """The run with this key: a value, or a tuple where the key has several fields."""
         engine, text = installation.current(), self.input.key_text(key)
-        for found in engine.store.reads.summaries(1, saga=self.name, key=text):
+        execute = engine.framework.link(engine).execute
+        for found in engine.store.reads.summaries(execute, 1, saga=self.name, key=text):
             return Run(engine, found.id)
         raise NotFound(f"{self.name} has no run with this key")
 
 
-def start_accepted(saga: Blueprint, inputs: Sequence[Accepted], connection: object) -> list[Run]:
-    engine = installation.current()
-    if engine.sagas[saga.name] is not saga:
+def start_accepted(saga: Blueprint, inputs: Sequence[Accepted], link: Link) -> list[Run]:
+    if link.engine.sagas[saga.name] is not saga:
         raise DefinitionError(f"a later saga has taken the name {saga.name!r}; rename one")
-    engine.store  # noqa: B018 - a missing schema is named before the caller's transaction is used
-    joined = transactions.join(engine, connection)
-    started = starting.start(engine, saga, inputs, joined)
-    return [Run(engine, each.run_id, each.created, joined) for each in started]
+    started = starting.start(saga, inputs, link)
+    return [Run(link.engine, each.run_id, each.created, link) for each in started]
+
+
+def _link(engine: Engine, connection: object) -> Link:
+    if connection is None:
+        return engine.framework.link_for_start(engine)
+    return joining.join(engine, connection)

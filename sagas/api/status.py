@@ -1,6 +1,6 @@
 """A run at one moment."""
 
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar, overload
@@ -14,6 +14,7 @@ from sagas.definition.blueprint import Blueprint
 from sagas.definition.secrets import masked
 from sagas.definition.steps import Step
 from sagas.runtime.engine import Engine
+from sagas.runtime.links import Link
 from sagas.store.reads import Snapshot
 
 R = TypeVar("R")
@@ -51,8 +52,8 @@ class HistoryEntry:
 
 
 class Status:
-    def __init__(self, engine: Engine, snapshot: Snapshot) -> None:
-        self._engine, self._snapshot = engine, snapshot
+    def __init__(self, engine: Engine, snapshot: Snapshot, link: Callable[[], Link]) -> None:
+        self._engine, self._snapshot, self._link = engine, snapshot, link
         self._run = run = snapshot.run
         self.id, self.saga, self.key, self.state = run.id, run.plan.saga, snapshot.key, run.state
         self.created_at = datetime.fromtimestamp(run.created_at, UTC)
@@ -80,10 +81,16 @@ class Status:
 
     @cached_property
     def history(self) -> list[HistoryEntry]:
+        execute, version = self._link().execute, self._snapshot.version
         return [
             HistoryEntry(datetime.fromtimestamp(at, UTC), **vars(entry))
-            for at, entry in self._engine.store.reads.history(self.id, self._snapshot.version)
+            for at, entry in self._engine.store.reads.history(self.id, version, execute)
         ]
+
+    def with_history(self) -> "Status":
+        """Reads the history now, after which nothing here touches the database."""
+        self.history  # noqa: B018
+        return self
 
     @cached_property
     def results(self) -> dict[str, Any]:

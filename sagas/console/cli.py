@@ -21,6 +21,7 @@ from sagas.definition.names import suggestion
 from sagas.definition.outcomes import Done, NotDone, Rejected
 from sagas.runtime import installation
 from sagas.runtime.engine import Engine
+from sagas.store.reads import Summary
 
 # Indentation and escapes make a file larger than its value, which has the real limit.
 FILE_SLACK = 8
@@ -48,18 +49,30 @@ def main(app: str | None) -> None:
     """Start, inspect and repair sagas."""
 
 
+def hosted() -> click.Group:
+    """The same commands inside a framework's own command line, which has loaded the app."""
+    return Commands("sagas", commands=main.commands, help=main.help)
+
+
 def _engine() -> Engine:
     """Imports the app only now, so that --help needs none."""
-    name = click.get_current_context().find_root().params.get("app")
-    if not name:
-        raise click.UsageError("name the Celery app: sagas -A module ...")
-    try:
-        app = find_app(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise click.ClickException(f"cannot load the Celery app {name}: {error}") from None
+    group = click.get_current_context().parent
+    assert group
+    program = group.command_path
+    if group.command is main:
+        name = group.params["app"]
+        if not name:
+            raise click.UsageError("name the Celery app: sagas -A module ...")
+        try:
+            app = find_app(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise click.ClickException(f"cannot load the Celery app {name}: {error}") from None
+        program = f"sagas -A {name}"
+    else:
+        app = installation.current().app
     app.loader.import_default_modules()
     engine = installation.current()
-    engine.app_name = name
+    engine.program = program
     return engine
 
 
@@ -94,7 +107,8 @@ def start(saga: str, source: str, wait: bool, timeout: float | None) -> None:
         raise NotFound(f"there is no saga {saga!r}. {suggestion(saga, engine.sagas)}")
     definition, storage = engine.sagas[saga], engine.settings.storage
     data = _parse(_read(source, storage.max_bytes), "the input")
-    [run] = start_accepted(definition, [definition.input.accept(data, storage, as_json=True)], None)
+    accepted = definition.input.accept(data, storage, as_json=True)
+    [run] = start_accepted(definition, [accepted], engine.framework.link(engine))
     click.echo(run.id)
     status = run.wait(timeout) if wait or timeout is not None else None
     if status:
@@ -112,7 +126,7 @@ def start(saga: str, source: str, wait: bool, timeout: float | None) -> None:
 @click.option("--limit", default=50, show_default=True, type=click.IntRange(1, 100_000))
 def list_runs(state: str | None, saga: str | None, limit: int) -> None:
     """List runs, newest first."""
-    runs = _engine().store.reads.summaries(limit + 1, state=state, saga=saga)
+    runs = _summaries(_engine(), limit + 1, state=state, saga=saga)
     render.table(runs[:limit])
     if len(runs) > limit:
         click.echo(f"There are more than {limit}; raise --limit to see them.", err=True)
@@ -176,11 +190,16 @@ def _report(verb: str, status: Status) -> None:
     render.ways_out(status, installation.current().command)
 
 
+def _summaries(engine: Engine, most: int, **equal: str | None) -> list[Summary]:
+    execute = engine.framework.link(engine).execute
+    return engine.store.reads.summaries(execute, most, **equal)
+
+
 def _find(engine: Engine, name: str) -> Run:
     try:
         return get(name)
     except NotFound:
-        found = engine.store.reads.summaries(10, key=name) if name.isprintable() else []
+        found = _summaries(engine, 10, key=name) if name.isprintable() else []
     if not found:
         raise NotFound(f"no run has the id or key {name!r}")
     if len(found) > 1:

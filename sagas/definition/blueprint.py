@@ -13,6 +13,7 @@ from sagas.definition.handlers import Handler
 from sagas.definition.inputs import InputModel
 from sagas.definition.names import checked_name, importing_module, suggestion
 from sagas.definition.options import HookOptions, StepOptions
+from sagas.definition.secrets import MARKER
 from sagas.definition.steps import F, Operation, P, R, Step, StepDecorator
 
 AnyStep = TypeVar("AnyStep", bound=Step[..., Any])
@@ -98,6 +99,11 @@ class Blueprint:
         )
         policies = {name: each.operation.effective_policy for name, each in self.operations.items()}
         return Plan(self.name, steps, policies)
+
+    @property
+    def holds_secrets(self) -> bool:
+        codecs = [self.input.codec, *(step.codec for step in self.steps.values())]
+        return any(MARKER in repr(codec.schema) for codec in codecs)
 
     def freeze(self) -> None:
         self._started = True

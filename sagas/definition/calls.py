@@ -99,6 +99,8 @@ class Call:
             return Answer(outcome, type(error).__name__)
         self.error = error
         frames = extract_tb(error.__traceback__)[1:]
+        if isinstance(error, SagaError):
+            return Answer(Outcome.UNKNOWN, self._text(str(error)))
         place = f" at {Path(frames[0].filename).name}:{frames[0].lineno}" if frames else ""
         return Answer(Outcome.UNKNOWN, type(error).__name__ + place)
 

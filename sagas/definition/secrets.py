@@ -23,6 +23,10 @@ class Keyring:
                 "saga_secret_keys must hold Fernet keys, as Fernet.generate_key() makes them"
             ) from None
 
+    @property
+    def is_empty(self) -> bool:
+        return self._fernet is None
+
     def seal(self, data: Any) -> Any:
         return _map_secrets(data, lambda plain: {MARKER: self._encrypt(plain)})
 

@@ -6,6 +6,7 @@ from time import monotonic
 from sagas.core.decide import decide
 from sagas.core.events import Tick
 from sagas.runtime.engine import Engine
+from sagas.runtime.links import Committed
 from sagas.runtime.logs import log_error
 from sagas.runtime.publisher import BrokerUnavailable
 from sagas.store.commits import Change
@@ -50,7 +51,11 @@ def _fire_due(engine: Engine) -> int:
     # A run that changed meanwhile has been given a new due time by whoever changed it.
     saved = store.commits.save(changes)
     engine.announce(
-        [(each.run, each.effects, saved[each.run.id]) for each in changes if each.run.id in saved]
+        [
+            Committed(each.run, each.effects, saved[each.run.id])
+            for each in changes
+            if each.run.id in saved
+        ]
     )
     return len(ids)
 

@@ -1,7 +1,6 @@
 """One Celery app's connection to its runs: load, decide, commit, then publish."""
 
 import os
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +18,9 @@ from sagas.core.events import Effects, Event, Message
 from sagas.core.plan import Plan
 from sagas.core.state import RunState
 from sagas.definition.blueprint import Blueprint
+from sagas.runtime.framework import Framework
 from sagas.runtime.leases import Lease
+from sagas.runtime.links import Committed, Link
 from sagas.runtime.logs import log_transitions
 from sagas.runtime.publisher import Publisher
 from sagas.runtime.settings import Settings, read_settings
@@ -35,9 +36,9 @@ Decision = Callable[[RunState, float], tuple[RunState, Effects]]
 
 
 class Store:
-    """The saga database, once its schema has been checked."""
-
-    def __init__(self, database: Database, settings: Settings, deployed: Callable[[Plan], Plan]):
+    def __init__(self, url: str, settings: Settings, deployed: Callable[[Plan], Plan]) -> None:
+        self.url, self.checked = url, False
+        self.database = database = Database(url)
         self.reads = Reads(database, deployed)
         self.commits = Commits(database, settings.resend_after)
         self.outbox = Outbox(database, settings.resend_after, settings.sweep_interval)
@@ -50,26 +51,37 @@ class Engine:
     _publisher: Publisher | None
     _lease: Lease | None
 
-    def __init__(self, app: Celery, embedded: Path | None, sagas: dict[str, Blueprint]) -> None:
-        self.app, self.embedded, self.sagas = app, embedded, sagas
-        self.app_name: str | None = None  # as given to -A, where that is known
+    def __init__(
+        self, app: Celery, embedded: Path | None, sagas: dict[str, Blueprint], framework: Framework
+    ) -> None:
+        self.app, self.embedded, self.sagas, self.framework = app, embedded, sagas, framework
+        self.program: str | None = None  # how the command line was called, if it was
         self._plans: dict[Blueprint, PlanRecord] = {}
-        self._deployed: dict[tuple[int, Blueprint], Plan] = {}
+        self._deployed: dict[tuple[int, Blueprint], tuple[Plan, Plan]] = {}
+        self._store: Store | None = None
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
 
     @cached_property
     def settings(self) -> Settings:
-        return read_settings(self.app, self.embedded)
+        return read_settings(self.app, self.embedded, self.framework.database_url)
 
-    @cached_property
+    @property
     def database(self) -> Database:
-        return Database(self.settings.database_url)
+        return self._unchecked_store().database
 
-    @cached_property
+    @property
     def store(self) -> Store:
-        schema.check(self.database, self.command("migrate"))
-        return Store(self.database, self.settings, self._under_deployed_code)
+        store = self._unchecked_store()
+        if not store.checked:
+            self.check_schema(store.database.execute)
+        return store
+
+    def check_schema(self, execute: Execute) -> None:
+        store = self._unchecked_store()
+        if not store.checked:
+            schema.check(store.database, execute, self.command("migrate"))
+            store.checked = True
 
     @property
     def publisher(self) -> Publisher:
@@ -85,13 +97,7 @@ class Engine:
             return self._lease
 
     def command(self, words: str) -> str:
-        """The command line that a message tells the user to run."""
-        modules = (
-            name
-            for name, module in sorted(sys.modules.copy().items())
-            if name != "__main__" and getattr(module, "__dict__", {}).get("app") is self.app
-        )
-        return f"sagas -A {self.app_name or next(modules, '<module>')} {words}"
+        return f"{self.program} {words}" if self.program else self.framework.command(self, words)
 
     def migrate(self) -> bool:
         return schema.migrate(self.database, self.command("migrate"))
@@ -123,9 +129,15 @@ class Engine:
             return snapshot
         raise NotFound(f"there is no run {run_id}")
 
-    def apply(self, run_id: str, event: Event) -> Snapshot:
-        snapshot, effects = self.commit(run_id, lambda run, now: decide(run, event, now))
-        self.announce([(snapshot.run, effects, snapshot.now)])
+    def apply(self, run_id: str, event: Event, link: Link | None = None) -> Snapshot:
+        def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
+            return decide(run, event, now)
+
+        link = link or Link(self)
+        with link.writing(several=False) as execute:
+            unsent = not link.hears_of_commit
+            snapshot, effects = self.commit(run_id, decision, execute=execute, unsent=unsent)
+        link.after_commit([Committed(snapshot.run, effects, snapshot.now)])
         return snapshot
 
     def commit(
@@ -134,6 +146,7 @@ class Engine:
         decision: Decision,
         known: Snapshot | None = None,
         execute: Execute | None = None,
+        unsent: bool = False,
     ) -> tuple[Snapshot, Effects]:
         """Decides again until the run stays still long enough. `known` saves the first read."""
         while True:
@@ -142,35 +155,42 @@ class Engine:
             run, effects = decision(before.run, now)
             if effects:
                 read_at, change = monotonic(), Change(run, effects, before.version, now)
-                for at in self.store.commits.save([change], execute, bool(known)).values():
-                    version = before.version + 1
-                    return Snapshot(
-                        run, version, before.key, before.input, at, at, read_at
-                    ), effects
+                if saved := self.store.commits.save([change], execute, bool(known), unsent):
+                    return before.followed_by(run, saved[run_id], read_at), effects
             elif not known:
                 return before, effects
             known = None
 
-    def announce(self, committed: Sequence[tuple[RunState, Effects, float]]) -> None:
+    def announce(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
         for run, effects, _ in committed:
             log_transitions(run, effects)
-        self.publish([(message, at) for _, effects, at in committed for message in effects.send])
+        messages = [(message, at) for _, effects, at in committed for message in effects.send]
+        self.publish(messages, execute)
 
-    def publish(self, messages: Sequence[tuple[Message, float]]) -> None:
+    def publish(
+        self, messages: Sequence[tuple[Message, float]], execute: Execute | None = None
+    ) -> None:
         for queue in {message.queue for message, _ in messages}:
             self.declare(queue)
         if messages and (lost := self.publisher.send(messages)):
             with suppress(*UNAVAILABLE):  # unmarked, they are still found, only later
-                self.store.outbox.mark_unsent([message.id for message in lost])
+                self.store.outbox.mark_unsent([message.id for message in lost], execute)
+
+    def _unchecked_store(self) -> Store:
+        # Asked each time: a test runner moves the project to another database after start-up.
+        url = self.framework.database_url(self.settings.database_url) or self.settings.fallback_url
+        store = self._store
+        if store is None or store.url != url:
+            store = self._store = Store(url, self.settings, self._under_deployed_code)
+        return store
 
     def _under_deployed_code(self, stored: Plan) -> Plan:
         saga = self.sagas.get(stored.saga)
         if saga is None:
             return stored
-        # The store keeps each plan that it has read, so its id is not reused.
-        if (id(stored), saga) not in self._deployed:
-            self._deployed[id(stored), saga] = stored.under(self.plan(saga).plan)
-        return self._deployed[id(stored), saga]
+        if (id(stored), saga) not in self._deployed:  # kept beside it, so its id is not reused
+            self._deployed[id(stored), saga] = stored, stored.under(self.plan(saga).plan)
+        return self._deployed[id(stored), saga][1]
 
     def _forget_threads(self) -> None:
         self._lock = RLock()

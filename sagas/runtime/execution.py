@@ -6,21 +6,24 @@ from dataclasses import dataclass
 from time import monotonic
 
 from celery.exceptions import SoftTimeLimitExceeded
-from sqlalchemy import event, exc
 
 from sagas.core.decide import decide
-from sagas.core.errors import NotFound, Refused, SagaError
+from sagas.core.errors import NotFound
 from sagas.core.events import Answer, Effects, Finding, Message, Outcome, Report, Take
 from sagas.core.state import Attempt, Claim, RunState, Standing
 from sagas.definition.calls import Call, describe
-from sagas.runtime import loops
 from sagas.runtime.engine import Decision, Engine
 from sagas.runtime.host import Host, Leftover
+from sagas.runtime.links import Committed
 from sagas.runtime.logs import log_error, logger
-from sagas.store.database import UNAVAILABLE, executing
+from sagas.store.database import UNAVAILABLE
 from sagas.store.reads import Snapshot
 
 IN_PLACE_SECONDS = 1  # then the queue's other messages get their turn
+
+
+class _RollBack(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -78,18 +81,10 @@ class Delivery:
         """Returns what came of the job, and the next one if the same commit claimed it."""
         token = self._new_token()
         try:
-            call = self._bind(job)
-            if isinstance(call, Answer):
-                answer = call
-            elif isinstance(job.claim, Attempt) and job.claim.atomic:
-                result = self._call_atomically(job, call, token)
-                if not isinstance(result, Answer):
-                    return Outcome.DONE, self._announce(*result, token)
-                answer = result
-            else:
-                answer = call(loops.finish)
-            if isinstance(call, Call) and call.error:
-                log_error(f"run={self._run_id} step={job.operation} raised", call.error)
+            with self._engine.framework.around_handler():
+                answer, committed = self._call(job, token)
+            if committed:
+                return answer.outcome, self._announce(*committed, token)
             report = ending(job.operation, job.claim, answer)
             leftover = Leftover(
                 self._run_id,
@@ -119,33 +114,32 @@ class Delivery:
         given_up = isinstance(claim, Attempt) and claim.standing is not Standing.RUNNING
         return call if in_time and not given_up else Answer(Outcome.HANDED_BACK)
 
-    def _call_atomically(
-        self, job: Job, call: Call, token: str
-    ) -> Answer | tuple[Snapshot, Effects]:
-        """The commit if there was one; otherwise what to report outside the transaction."""
+    def _call(self, job: Job, token: str) -> tuple[Answer, tuple[Snapshot, Effects] | None]:
+        """The answer, and the commit that holds it if the operation is atomic and done."""
+        call, framework = self._bind(job), self._engine.framework
+        if isinstance(call, Answer):
+            return call, None
         try:
-            with self._engine.database.transaction() as connection:
-                transaction = connection.get_transaction()
-                assert transaction
-                event.listen(connection, "commit", _refuse_commit)
-                try:
-                    answer = call(loops.finish, connection)
-                finally:
-                    event.remove(connection, "commit", _refuse_commit)
-                if not transaction.is_active:
-                    connection.invalidate()  # whatever it still holds must never commit
-                    if answer.outcome in (Outcome.DONE, Outcome.UNKNOWN):
-                        return Answer(Outcome.TRY_AGAIN, "the handler ended its own transaction")
-                if answer.outcome is not Outcome.DONE:
-                    transaction.rollback()
-                    return answer
-                decision = self._chained(ending(job.operation, job.claim, answer), token)
-                return self._engine.commit(
-                    self._run_id, decision, job.snapshot, executing(connection)
-                )
-        except (Refused, SoftTimeLimitExceeded, exc.SQLAlchemyError) as error:
-            # If the commit went through after all, this second report is ignored.
-            return Answer(Outcome.TRY_AGAIN, describe(error))
+            if not (isinstance(job.claim, Attempt) and job.claim.atomic):
+                return call(framework.finish), None
+            try:
+                with framework.atomic(self._engine) as atomic:
+                    answer = call(atomic.finish, atomic.connection)
+                    if answer.outcome is not Outcome.DONE:
+                        raise _RollBack
+                    decision = self._chained(ending(job.operation, job.claim, answer), token)
+                    return answer, self._engine.commit(
+                        self._run_id, decision, job.snapshot, atomic.execute
+                    )
+            except _RollBack:
+                return answer, None
+            except Exception as error:
+                log_error(f"run={self._run_id} step={job.operation} could not commit", error)
+                # If the commit went through after all, this second report is ignored.
+                return Answer(Outcome.TRY_AGAIN, describe(error)), None
+        finally:
+            if call.error:
+                log_error(f"run={self._run_id} step={job.operation} raised", call.error)
 
     def _chained(self, report: Report | Finding, token: str) -> Decision:
         """The report, and in the same commit the claim on what follows from it."""
@@ -199,7 +193,7 @@ class Delivery:
 
     def _announce(self, snapshot: Snapshot, effects: Effects, token: str) -> Job | None:
         with suppress(SoftTimeLimitExceeded):
-            self._engine.announce([(snapshot.run, effects, snapshot.now)])
+            self._engine.announce([Committed(snapshot.run, effects, snapshot.now)])
         found = held(snapshot.run, token)
         return Job(snapshot, *found) if found else None
 
@@ -213,7 +207,3 @@ def store_leftover(engine: Engine, leftover: Leftover) -> None:
         engine.apply(leftover.run_id, report)
     if found := held(engine.load(leftover.run_id).run, leftover.token):
         engine.apply(leftover.run_id, ending(*found, Answer(Outcome.HANDED_BACK)))
-
-
-def _refuse_commit(_: object) -> None:
-    raise SagaError("an atomic operation must not commit: its writes commit with the run")

@@ -9,10 +9,12 @@ from sagas.core.errors import ConfigurationError, DefinitionError, SagaError
 from sagas.definition.blueprint import Blueprint
 from sagas.runtime import coordinator, folder, tasks
 from sagas.runtime.engine import Engine
+from sagas.runtime.framework import Framework
 
 _sagas: dict[str, Blueprint] = {}
 _defined_at: dict[str, tuple[Engine | None, str]] = {}
 _engine: Engine | None = None
+_framework = Framework()
 
 
 def install(app: Celery, *, embedded: str | Path | None = None) -> None:
@@ -25,7 +27,9 @@ def install(app: Celery, *, embedded: str | Path | None = None) -> None:
         raise ConfigurationError(f"install takes a Celery app, not {app!r}")
     if _engine and _engine.app is app:
         return
-    engine = _engine = Engine(app, Path(embedded).absolute() if embedded else None, _sagas)
+    engine = _engine = Engine(
+        app, Path(embedded).absolute() if embedded else None, _sagas, _framework
+    )
 
     def default_broker(source: Any, **_: Any) -> None:
         if engine.embedded and not source.broker_url:
@@ -37,6 +41,15 @@ def install(app: Celery, *, embedded: str | Path | None = None) -> None:
         default_broker(app.conf)
     if app.finalized:
         tasks.register(engine)
+
+
+def use_framework(framework: Framework) -> bool:
+    """For whichever app is installed, now or later. Returns whether one is by now."""
+    global _framework
+    _framework = framework
+    if _engine:
+        _engine.framework = framework
+    return _engine is not None
 
 
 def current() -> Engine:
@@ -83,9 +96,12 @@ def _schedule_coordinator(sender: Any, **_: Any) -> None:
     """Added here because an app's `beat_schedule` may be assigned, and so replaced, at any time."""
     if engine := _engine_of(sender.app):
         try:
-            entry = {"task": coordinator.TASK, "schedule": engine.settings.sweep_interval}
+            interval = engine.settings.sweep_interval
         except SagaError as error:
             raise SystemExit(f"celery-sagas: {error}") from None
+        if any("django_celery_beat" in each.__module__ for each in type(sender.scheduler).__mro__):
+            interval = max(1, round(interval))  # it stores whole seconds
+        entry = {"task": coordinator.TASK, "schedule": interval}
         sender.scheduler.update_from_dict({coordinator.TASK: entry})
 
 

@@ -1,6 +1,7 @@
 """The `saga_*` settings of a Celery app."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from celery import Celery
 from cryptography.fernet import Fernet
+from sqlalchemy import URL
 
 from sagas.core.errors import ConfigurationError
 from sagas.definition.codec import Storage
@@ -27,7 +29,8 @@ DEFAULTS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Settings:
-    database_url: str = field(repr=False)
+    database_url: str | None = field(repr=False)  # as configured
+    fallback_url: str = field(repr=False)
     storage: Storage
     lease: float
     sweep_interval: float
@@ -38,28 +41,34 @@ class Settings:
         return self.lease / 2
 
 
-def read_settings(app: Celery, embedded: Path | None) -> Settings:
+def read_settings(
+    app: Celery, embedded: Path | None, project_url: Callable[[str | None], str | None]
+) -> Settings:
     prefix = f"{app.namespace.lower().rstrip('_')}_" if app.namespace else ""
     for key in app.conf.finalize():
         name = str(key).lower().removeprefix(prefix)
         ours = name.startswith(("saga_", "sagas_")) and str(key).lower().startswith(prefix)
-        if ours and (name not in DEFAULTS or not (prefix or key == name)):
+        if ours and name not in DEFAULTS:
             raise ConfigurationError(f"unknown setting {key}. {suggestion(name, DEFAULTS)}")
-    given = {name: app.conf.get(name) for name in DEFAULTS}
+    # Django's settings and Celery's old style are in capitals.
+    given = {name: app.conf.first(name, name.upper()) for name in DEFAULTS}
     values = {name: DEFAULTS[name] if value is None else value for name, value in given.items()}
 
     url, keys = values["saga_database_url"], values["saga_secret_keys"]
     if not isinstance(keys, list | tuple):
         raise ConfigurationError("saga_secret_keys must be a list of Fernet keys, newest first")
-    if not url and embedded:
-        _make_private_folder(embedded)
-        url = f"sqlite:///{embedded / 'sagas.sqlite3'}"
-        keys = keys or [_embedded_key(embedded)]
-    if not url:
+    if isinstance(url, URL):
+        url = url.render_as_string(hide_password=False)
+    fallback_url = project_url(url) or (embedded and f"sqlite:///{embedded / 'sagas.sqlite3'}")
+    if not fallback_url:
         raise ConfigurationError(
             "saga_database_url is not set; set it in the Celery config, or use "
             'sagas.install(app, embedded=".sagas") to develop without a server'
         )
+    # A key kept on this machine suits only a database that is on this machine too.
+    if embedded and str(fallback_url).startswith("sqlite"):
+        _make_private_folder(embedded)
+        keys = keys or [_embedded_key(embedded)]
     max_bytes = values["saga_max_value_bytes"]
     if type(max_bytes) is not int or max_bytes < 1:
         raise ConfigurationError("saga_max_value_bytes must be a whole number of bytes")
@@ -67,7 +76,7 @@ def read_settings(app: Celery, embedded: Path | None) -> Settings:
         seconds(name, values[name], least=0.01, error=ConfigurationError)
         for name in ("saga_lease", "saga_sweep_interval")
     )
-    return Settings(url, Storage(Keyring(keys), max_bytes), lease, interval)
+    return Settings(url, fallback_url, Storage(Keyring(keys), max_bytes), lease, interval)
 
 
 def _make_private_folder(folder: Path) -> None:

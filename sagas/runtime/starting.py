@@ -13,9 +13,9 @@ from sagas.core.state import RunState
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.inputs import Accepted
 from sagas.runtime.engine import Engine
-from sagas.runtime.transactions import Transaction
+from sagas.runtime.links import Committed, Link
 from sagas.store.commits import Change, NewRun
-from sagas.store.database import Execute, executing
+from sagas.store.database import Execute
 from sagas.store.reads import Existing
 
 BATCH_RUNS = 500
@@ -38,25 +38,19 @@ def accept_all(engine: Engine, saga: Blueprint, inputs: Iterable[object]) -> lis
     return accepted
 
 
-def start(
-    engine: Engine, saga: Blueprint, inputs: Sequence[Accepted], joined: Transaction | None
-) -> list[Started]:
+def start(saga: Blueprint, inputs: Sequence[Accepted], link: Link) -> list[Started]:
     """Creates the runs whose keys are free. After a conflict, none has been created."""
-    if not engine.plan(saga).plan.steps:
+    if not link.engine.plan(saga).plan.steps:
         raise DefinitionError(f"the saga {saga.name} has no steps")
-    batch = _Batch(engine, saga, inputs)
-    if joined:
-        if len(inputs) > 1:
-            batch.match_existing(joined.execute)  # the caller's transaction is not ours to undo
-        batch.create(joined.execute, unsent=True)
-        joined.after_commit([new.change for new, _ in batch.created])
-    else:
-        if len(inputs) > 1:
-            with engine.database.transaction() as connection:
-                batch.create(executing(connection), unsent=False)
-        else:
-            batch.create(None, unsent=False)
-        engine.announce([(new.change.run, new.change.effects, at) for new, at in batch.created])
+    batch, several = _Batch(link.engine, saga, inputs), len(inputs) > 1
+    ours_to_undo = not link.in_transaction
+    with link.writing(several) as execute:
+        if several and not ours_to_undo:
+            batch.match_existing(execute)
+        batch.create(execute, unsent=not link.hears_of_commit)
+    link.after_commit(
+        [Committed(new.change.run, new.change.effects, at) for new, at in batch.created]
+    )
     fresh = {new.key for new, _ in batch.created}
     started = []
     for each in inputs:
@@ -76,13 +70,13 @@ class _Batch:
             first = self._inputs.setdefault(each.key, each)
             self._check_same(each, first, "an earlier input in this call")
 
-    def match_existing(self, execute: Execute | None) -> None:
+    def match_existing(self, execute: Execute) -> None:
         for keys in self._unmatched():
             for key, run in self._store.reads.find(self._saga.name, keys, execute).items():
                 self._check_same(self._inputs[key], run, f"run {run.id}")
                 self.ids[key] = run.id
 
-    def create(self, execute: Execute | None, unsent: bool) -> None:
+    def create(self, execute: Execute, unsent: bool) -> None:
         offered = [self._new_run(each) for key, each in self._inputs.items() if key not in self.ids]
         by_key = {new.key: new for new in offered}
         written: dict[str, float] = {}

@@ -63,7 +63,7 @@ class Commits:
         self._save = self._statements(self._update_runs())
 
     def create(
-        self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute | None, unsent: bool
+        self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute, unsent: bool
     ) -> dict[str, float]:
         """Returns the time for each run whose key was free. `unsent` puts publishing off."""
         rows = [
@@ -76,12 +76,16 @@ class Commits:
         return self._write(self._create, values, [each.change for each in new], execute, unsent)
 
     def save(
-        self, changes: Sequence[Change], execute: Execute | None = None, estimated: bool = False
+        self,
+        changes: Sequence[Change],
+        execute: Execute | None = None,
+        estimated: bool = False,
+        unsent: bool = False,
     ) -> dict[str, float]:
         """Returns the time for each run that nobody else had changed."""
         values = as_rows(runs=[_run_row(change) for change in changes])
         values["clock_error"] = MAX_CLOCK_ERROR if estimated else 1e12
-        return self._write(self._save, values, changes, execute, unsent=False)
+        return self._write(self._save, values, changes, execute, unsent)
 
     def _write(
         self,

@@ -5,28 +5,25 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from threading import RLock
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, Executable, create_engine, exc, make_url
+from sqlalchemy import URL, Connection, Executable, QueuePool, create_engine, exc, make_url
 
 from sagas.core.errors import ConfigurationError
 from sagas.store.dialects import Dialect, Postgres, Sqlite
+from sagas.store.dialects import Execute as Execute
 
 T = TypeVar("T")
 
 # Worth trying again once the database is back. A standby that was the primary raises the third.
 UNAVAILABLE = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 SQLITE_BUSY_SECONDS = 30
-
-
-class Execute(Protocol):
-    """Runs a statement in someone's transaction, and returns its rows."""
-
-    def __call__(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]: ...
+_IN_MEMORY = (None, "", ":memory:")
 
 
 def executing(connection: Connection) -> Execute:
@@ -51,21 +48,12 @@ class Database:
             self.url = make_url(url)
         except (exc.ArgumentError, ValueError):
             raise ConfigurationError("saga_database_url is not a database URL") from None
-        backend = self.url.get_backend_name()
         self.dialect: Dialect
         self._gate: AbstractContextManager[Any] = nullcontext()
-        if backend in ("postgresql", "postgres"):
-            self.dialect, self.url = Postgres(), self.url.set(drivername="postgresql+psycopg")
-            defaults = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
-            arguments = {
-                name: value for name, value in defaults.items() if name not in self.url.query
-            }
-            # PgBouncer in transaction mode cannot carry prepared statements.
-            self._arguments: dict[str, Any] = {**arguments, "prepare_threshold": None}
-        elif backend == "sqlite" and self.url.database not in (None, "", ":memory:"):
-            path = str(Path(self.url.database or "").absolute())
-            self.dialect, self.url = Sqlite(), self.url.set(drivername="sqlite", database=path)
-            self._arguments = {"timeout": SQLITE_BUSY_SECONDS}
+        if self.url.get_backend_name() in ("postgresql", "postgres"):
+            self.dialect, (self.url, arguments) = Postgres(), _for_postgres(self.url)
+        elif self.url.get_backend_name() == "sqlite" and self.url.database not in _IN_MEMORY:
+            self.dialect, (self.url, arguments) = Sqlite(), _for_sqlite(self.url)
             # Threads take turns here rather than in SQLite's sleep loop, and a fork waits its turn.
             self._gate = RLock()
         else:
@@ -73,7 +61,12 @@ class Database:
                 "saga_database_url must name a PostgreSQL database (postgresql://...) or a "
                 "SQLite file (sqlite:///...)"
             )
-        options = {"connect_args": self._arguments, "hide_parameters": True, "pool_use_lifo": True}
+        options = {
+            "connect_args": arguments,
+            "hide_parameters": True,
+            "poolclass": QueuePool,
+            "pool_use_lifo": True,
+        }
         self._statements = create_engine(
             self.url, isolation_level="AUTOCOMMIT", pool_size=10, max_overflow=0, **options
         )
@@ -114,6 +107,15 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
+    def check_same(self, dialect: str, execute: Execute) -> None:
+        """Refuses a connection of the caller's that leads to another database."""
+        identity = self.dialect.identity
+        if dialect != self.dialect.name or identity(execute) != identity(self.execute):
+            raise ConfigurationError(
+                f"this connection is not to the saga database, {self}, so no worker would see "
+                "the run; point saga_database_url at the same database"
+            )
+
     def prepare(self) -> None:
         """Lets SQLite's readers work while another process writes. The file remembers it."""
         give_up = time.monotonic() + SQLITE_BUSY_SECONDS
@@ -131,6 +133,24 @@ class Database:
     def close(self, inherited: bool = False) -> None:
         for engine in (self._statements, self._transactions):
             engine.dispose(close=not inherited)
+
+
+def _for_postgres(url: URL) -> tuple[URL, dict[str, Any]]:
+    defaults = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
+    arguments: dict[str, Any] = {
+        name: defaults[name] for name in defaults.keys() - url.query.keys()
+    }
+    # A Django project that stays on psycopg2 has to uninstall psycopg 3.
+    if not find_spec("psycopg"):
+        return url.set(drivername="postgresql+psycopg2"), arguments
+    # PgBouncer in transaction mode cannot carry prepared statements.
+    return url.set(drivername="postgresql+psycopg"), {**arguments, "prepare_threshold": None}
+
+
+def _for_sqlite(url: URL) -> tuple[URL, dict[str, Any]]:
+    name = url.database if "uri" in url.query else str(Path(url.database or "").absolute())
+    arguments = {"timeout": SQLITE_BUSY_SECONDS, "check_same_thread": False}
+    return url.set(drivername="sqlite", database=name), arguments
 
 
 _databases: WeakSet[Database] = WeakSet()

@@ -1,15 +1,16 @@
 """The few things that PostgreSQL and SQLite spell differently."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from sqlalchemy import (
     JSON,
     ColumnElement,
     Connection,
     Double,
+    Executable,
     Integer,
     Subquery,
     Text,
@@ -22,6 +23,14 @@ from sqlalchemy import (
     text,
 )
 from sqlalchemy.dialects import postgresql, sqlite
+
+_WRITE_NOTHING = text("DELETE FROM sagas_sweeper WHERE 0")
+
+
+class Execute(Protocol):
+    """Runs a statement in someone's transaction, and returns its rows."""
+
+    def __call__(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]: ...
 
 
 class Dialect(ABC):
@@ -36,8 +45,15 @@ class Dialect(ABC):
         """A table made of a JSON list of objects, so that one statement serves any number."""
 
     @abstractmethod
-    def identity(self, connection: Connection) -> Sequence[object]:
+    def identity(self, execute: Execute) -> Sequence[object]:
         """Equal for two connections to one database, whatever their URLs."""
+
+    @abstractmethod
+    def has_table(self, execute: Execute, name: str) -> bool: ...
+
+    @abstractmethod
+    def take_write_lock(self, execute: Execute) -> None:
+        """In a transaction that someone else began, before we read in order to write."""
 
     @abstractmethod
     def lock_schema(self, connection: Connection) -> None: ...
@@ -56,12 +72,18 @@ class Postgres(Dialect):
         count = bindparam(f"{parameter}_count", type_=Integer)
         return select(typed.render_derived(with_types=True)).limit(count).subquery()
 
-    def identity(self, connection: Connection) -> Sequence[object]:
+    def identity(self, execute: Execute) -> Sequence[object]:
         query = (
             "SELECT current_database(), date_part('epoch', pg_postmaster_start_time()), "
             "to_regclass('sagas_runs')::oid"
         )
-        return tuple(connection.execute(text(query)).one())
+        return tuple(execute(text(query), {})[0])
+
+    def has_table(self, execute: Execute, name: str) -> bool:
+        return bool(execute(select(func.to_regclass(name).is_not(None)), {})[0][0])
+
+    def take_write_lock(self, execute: Execute) -> None:
+        """Rows are locked as they are written."""
 
     def lock_schema(self, connection: Connection) -> None:
         connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('celery-sagas'))"))
@@ -84,8 +106,15 @@ class Sqlite(Dialect):
             )
         ).subquery()
 
-    def identity(self, connection: Connection) -> Sequence[object]:
-        return (Path(connection.execute(text("PRAGMA database_list")).all()[0].file).resolve(),)
+    def identity(self, execute: Execute) -> Sequence[object]:
+        return (Path(execute(text("PRAGMA database_list"), {})[0][2]).resolve(),)
+
+    def has_table(self, execute: Execute, name: str) -> bool:
+        return bool(execute(text("SELECT 1 FROM sqlite_master WHERE name = :name"), {"name": name}))
+
+    def take_write_lock(self, execute: Execute) -> None:
+        # A transaction that has only read is refused the lock at once if another holds it.
+        execute(_WRITE_NOTHING, {})
 
     def lock_schema(self, connection: Connection) -> None:
         """The transaction already holds the one write lock."""

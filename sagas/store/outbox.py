@@ -7,7 +7,7 @@ from sqlalchemy import Double, Integer, Text, bindparam, case, select, update
 
 from sagas.core.events import Message
 from sagas.store import records
-from sagas.store.database import Database, as_rows
+from sagas.store.database import Database, Execute, as_rows
 from sagas.store.tables import messages
 
 MAX_RESEND_DELAY = 60
@@ -71,8 +71,8 @@ class Outbox:
         """Those of these messages that exist by now, and that no sweeper has taken."""
         return self._take(self._take_named, {"most": len(ids), **_id_rows(ids)})
 
-    def mark_unsent(self, ids: Sequence[str]) -> None:
-        self._execute(self._mark, _id_rows(ids))
+    def mark_unsent(self, ids: Sequence[str], execute: Execute | None = None) -> None:
+        (execute or self._execute)(self._mark, _id_rows(ids))
 
     def _take(self, statement: Any, values: dict[str, Any]) -> list[tuple[Message, float]]:
         return [(records.MESSAGE.load(body), at) for body, at in self._execute(statement, values)]

@@ -29,6 +29,9 @@ class Snapshot:
     now: float
     read_at: float
 
+    def followed_by(self, run: RunState, at: float, read_at: float) -> "Snapshot":
+        return Snapshot(run, self.version + 1, self.key, self.input, at, at, read_at)
+
     def clock(self) -> float:
         """The database's time by now, erring late."""
         return self.now + monotonic() - self.read_at
@@ -102,29 +105,27 @@ class Reads:
         """Runs whose time has come. Other sweepers pass over them for `seconds`."""
         return [row[0] for row in self._execute(self._take_due, {"most": most, "seconds": seconds})]
 
-    def find(
-        self, saga: str, keys: Sequence[str], execute: Execute | None = None
-    ) -> dict[str, Existing]:
+    def find(self, saga: str, keys: Sequence[str], execute: Execute) -> dict[str, Existing]:
         values = {"saga_name": saga, **as_rows(keys=[{"key": key} for key in keys])}
         return {
             key: Existing(run_id, stored, json.loads(generated))
-            for key, run_id, stored, generated in (execute or self._execute)(self._find, values)
+            for key, run_id, stored, generated in execute(self._find, values)
         }
 
-    def state(self, run_id: str) -> State | None:
-        rows = self._execute(self._state, {"run_id": run_id})
+    def state(self, run_id: str, execute: Execute) -> State | None:
+        rows = execute(self._state, {"run_id": run_id})
         return State(rows[0][0]) if rows else None
 
-    def history(self, run_id: str, version: int) -> list[tuple[float, Entry]]:
+    def history(self, run_id: str, version: int, execute: Execute) -> list[tuple[float, Entry]]:
         query = (
             select(history.c.at, history.c.entries)
             .where(history.c.run_id == run_id, history.c.version <= version)
             .order_by(history.c.version)
         )
-        rows = self._execute(query, {})
+        rows = execute(query, {})
         return [(at, entry) for at, entries in rows for entry in records.ENTRIES.load(entries)]
 
-    def summaries(self, most: int, **equal: str | None) -> list[Summary]:
+    def summaries(self, execute: Execute, most: int, **equal: str | None) -> list[Summary]:
         """The newest runs whose columns have these values. Ids begin with their time."""
         times = (runs.c.created_at, runs.c.updated_at)
         query = (
@@ -135,7 +136,7 @@ class Reads:
         )
         return [
             Summary(run_id, saga, key, State(state), created_at, updated_at)
-            for run_id, saga, key, state, created_at, updated_at in self._execute(query, {})
+            for run_id, saga, key, state, created_at, updated_at in execute(query, {})
         ]
 
     def _snapshot(self, row: Sequence[Any], read_at: float, execute: Execute) -> Snapshot:

@@ -1,17 +1,17 @@
 """Creates and checks the schema."""
 
-from sqlalchemy import Connection, column, inspect, select, table
+from sqlalchemy import column, select, table
 
 from sagas.core.errors import SchemaError
-from sagas.store.database import Database
+from sagas.store.database import Database, Execute, executing
 
 VERSION_TABLE = "sagas_version"
 REVISION = "0001"  # the newest migration, so that a check need not import Alembic
 
 
-def check(database: Database, command: str) -> None:
+def check(database: Database, execute: Execute, command: str) -> None:
     """`command` is how this user runs `migrate`."""
-    found = database.run(_revision)
+    found = _revision(database, execute)
     if found != REVISION:
         _refuse_newer(found, database, command)
         what = "has no saga tables" if found is None else "has an older saga schema"
@@ -26,7 +26,7 @@ def migrate(database: Database, command: str) -> bool:
     database.prepare()
     with database.transaction() as connection:
         database.dialect.lock_schema(connection)
-        found = _revision(connection)
+        found = _revision(database, executing(connection))
         _refuse_newer(found, database, command)
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "sagas.store:migrations")
@@ -34,10 +34,11 @@ def migrate(database: Database, command: str) -> bool:
     return found != REVISION
 
 
-def _revision(connection: Connection) -> str | None:
-    if not inspect(connection).has_table(VERSION_TABLE):
+def _revision(database: Database, execute: Execute) -> str | None:
+    if not database.dialect.has_table(execute, VERSION_TABLE):
         return None
-    return connection.scalar(select(table(VERSION_TABLE, column("version_num"))))
+    rows = execute(select(table(VERSION_TABLE, column("version_num"))), {})
+    return rows[0][0] if rows else None
 
 
 def _refuse_newer(found: str | None, database: Database, command: str) -> None:

@@ -3,9 +3,11 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from workers.demo import scenes
 from workers.demo.processes import Processes
 
 
@@ -16,10 +18,8 @@ def main() -> int:
         for name in [name for name in os.environ if name.startswith(("CELERY_", "SAGA_"))]:
             del os.environ[name]
         os.environ.update(SHOP_DATA=folder, SAGA_LEASE="3", SAGA_SWEEP_INTERVAL="0.25")
+        import_module("workers.celery")  # only now, as it reads the environment
         subprocess.run([sys.executable, "-m", "sagas", "-A", "workers", "migrate"], check=True)
-
-        from workers.demo import scenes  # the shop reads the environment as it is imported
-
         try:
             scenes.play(processes)
         except TimeoutError as error:

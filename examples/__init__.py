@@ -1,0 +1,1 @@
+"""Web shops that place orders through the saga in `workers`."""

@@ -1,0 +1,1 @@
+"""Integrations with web frameworks. Importing `sagas` imports none of them."""

@@ -1,0 +1,1 @@
+"""The Django app. Add "sagas.contrib.django" to INSTALLED_APPS."""

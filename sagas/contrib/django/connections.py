@@ -1,0 +1,77 @@
+"""Django's databases, as the store sees them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import parse_qsl
+from weakref import WeakKeyDictionary
+
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, connections
+from sqlalchemy import URL
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.dialects.postgresql import psycopg
+
+from sagas.core.errors import ConfigurationError
+from sagas.store.database import Execute
+
+ALIAS_SETTING = "SAGAS_DATABASE"
+_DIALECTS: dict[str, Any] = {"postgresql": psycopg.dialect, "sqlite": sqlite.dialect}
+# Django's own options, which libpq would refuse.
+_NOT_FOR_LIBPQ = {
+    *("pool", "isolation_level", "server_side_binding", "assume_role"),
+    *("cursor_factory", "prepare_threshold", "context"),
+}
+
+_compiled: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def saga_alias() -> str:
+    alias: str = getattr(settings, ALIAS_SETTING, DEFAULT_DB_ALIAS)
+    if alias not in connections.settings:
+        raise ConfigurationError(f"{ALIAS_SETTING} is {alias!r}, which is not in DATABASES")
+    return alias
+
+
+def url_of(alias: str) -> str:
+    vendor, config = connections[alias].vendor, connections.settings[alias]
+    name = str(config["NAME"])
+    if vendor not in _DIALECTS or name == ":memory:":
+        raise ConfigurationError(
+            f"DATABASES[{alias!r}] cannot hold sagas, which need PostgreSQL or a SQLite file; "
+            f"name another database in {ALIAS_SETTING}"
+        )
+    if vendor == "sqlite" and name.startswith("file:"):
+        name, _, query = name.partition("?")
+        url = URL.create("sqlite", database=name, query={**dict(parse_qsl(query)), "uri": "true"})
+    elif vendor == "sqlite":
+        url = URL.create("sqlite", database=name)
+    else:
+        given = config["OPTIONS"]
+        options = {key: str(value) for key, value in given.items() if key not in _NOT_FOR_LIBPQ}
+        if role := given.get("assume_role"):
+            options["options"] = f"{options.get('options', '')} -c role={role}".strip()
+        host = config["HOST"] or None
+        if host and (host.startswith("/") or "," in host):  # neither fits in a URL's host
+            options["host"], host = host, None
+        port = int(config["PORT"]) if config["PORT"] else None
+        user, password = config["USER"] or None, config["PASSWORD"] or None
+        url = URL.create("postgresql", user, password, host, port, name or None, options)
+    return url.render_as_string(hide_password=False)
+
+
+def executing(alias: str) -> Execute:
+    """On Django's own cursor: lending its connection to SQLAlchemy would roll it back."""
+
+    def execute(statement: Any, values: Mapping[str, Any]) -> Sequence[Any]:
+        connection = connections[alias]
+        if statement not in _compiled:
+            dialect = _DIALECTS[connection.vendor](paramstyle="pyformat")
+            compiled = statement.compile(dialect=dialect)
+            defaults = {name: bind.value for bind, name in compiled.bind_names.items()}
+            _compiled[statement] = compiled.string, defaults
+        sql, defaults = _compiled[statement]
+        with connection.cursor() as cursor:
+            cursor.execute(sql, {name: values.get(name, each) for name, each in defaults.items()})
+            return cursor.fetchall() if cursor.description else ()
+
+    return execute

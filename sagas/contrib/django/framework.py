@@ -1,0 +1,150 @@
+"""Application code reaches runs through Django's connection; workers keep their own."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+from asgiref.sync import async_to_sync, sync_to_async
+from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
+
+from sagas.contrib.django.connections import ALIAS_SETTING, executing, saga_alias, url_of
+from sagas.core.errors import ConfigurationError
+from sagas.runtime.engine import Engine
+from sagas.runtime.framework import Atomic, Framework
+from sagas.runtime.links import Committed, Link
+from sagas.store.database import Database, Execute
+
+T = TypeVar("T")
+
+
+class Django(Framework):
+    def __init__(self) -> None:
+        self._real_names = {alias: each["NAME"] for alias, each in connections.settings.items()}
+        self._urls: dict[tuple[str, str], str] = {}
+        self._checked: Database | None = None
+
+    @property
+    def under_test(self) -> bool:
+        """Test runners rename the database once the apps are loaded."""
+        alias = saga_alias()
+        return bool(connections.settings[alias]["NAME"] != self._real_names[alias])
+
+    def database_url(self, configured: str | None) -> str | None:
+        if configured and not self.under_test:
+            return configured
+        alias = saga_alias()
+        key = alias, connections.settings[alias]["NAME"]
+        if key not in self._urls:
+            self._urls[key] = url_of(alias)
+        return self._urls[key]
+
+    def command(self, engine: Engine, words: str) -> str:
+        return "manage.py migrate" if words == "migrate" else f"manage.py sagas {words}"
+
+    def link(self, engine: Engine) -> Link:
+        link, database = _DjangoLink(engine, saga_alias()), engine.database
+        if self._checked is not database:
+            # On SQLite a read would cost the caller's transaction its claim to the write lock.
+            engine.check_schema(
+                link.execute if database.dialect.chains_writes else database.execute
+            )
+            if engine.settings.database_url and not self.under_test:
+                database.check_same(connections[link.alias].vendor, link.execute)
+            self._checked = database
+        return link
+
+    def link_for_start(self, engine: Engine) -> Link:
+        link = self.link(engine)
+        if connections[DEFAULT_DB_ALIAS].in_atomic_block and not link.in_transaction:
+            raise ConfigurationError(
+                f"the open transaction is on another database than {ALIAS_SETTING}, so a "
+                "rollback would not undo the start; start the run in transaction.on_commit"
+            )
+        return link
+
+    def in_thread(self, call: Callable[[], T]) -> Awaitable[T]:
+        return sync_to_async(call)()
+
+    @contextmanager
+    def around_handler(self) -> Iterator[None]:
+        _drop_stale_connections()
+        yield
+
+    def finish(self, awaitable: Awaitable[T]) -> T:
+        async def on_fresh_connections() -> T:
+            await sync_to_async(_drop_stale_connections)()  # the async ORM has a thread of its own
+            return await awaitable
+
+        return super().finish(on_fresh_connections())
+
+    @contextmanager
+    def atomic(self, engine: Engine) -> Iterator[Atomic]:
+        alias = saga_alias()
+        with self.link(engine).writing(several=True) as execute:
+            yield Atomic(connections[alias], execute, _finish_in_this_transaction)
+
+
+class _DjangoLink(Link):
+    def __init__(self, engine: Engine, alias: str) -> None:
+        super().__init__(engine)
+        self.alias = alias
+
+    @property
+    def execute(self) -> Execute:
+        return executing(self.alias)
+
+    @property
+    def in_transaction(self) -> bool:
+        return connections[self.alias].in_atomic_block or not self.hears_of_commit
+
+    @property
+    def hears_of_commit(self) -> bool:
+        connection = connections[self.alias]
+        return connection.in_atomic_block or connection.get_autocommit()
+
+    def hides(self, run_id: str) -> bool:
+        connection = connections[self.alias]
+        if connection.vendor == "sqlite" or not self.hears_of_commit:
+            return self.in_transaction
+        hooks = (hook for _, hook, *_ in connection.run_on_commit)
+        return any(isinstance(hook, _Announcement) and run_id in hook.run_ids for hook in hooks)
+
+    @contextmanager
+    def writing(self, several: bool) -> Iterator[Execute]:
+        dialect = self.engine.database.dialect
+        needed = not self.in_transaction and (several or not dialect.chains_writes)
+        with transaction.atomic(using=self.alias) if needed else nullcontext():
+            dialect.take_write_lock(self.execute)
+            yield self.execute
+
+    def after_commit(self, committed: Sequence[Committed]) -> None:
+        if committed and self.hears_of_commit:
+            transaction.on_commit(_Announcement(self, committed), using=self.alias)
+
+
+class _Announcement:
+    def __init__(self, link: Link, committed: Sequence[Committed]) -> None:
+        self._link, self._committed = link, committed
+        self.run_ids = {each.run.id for each in committed}
+
+    def __call__(self) -> None:
+        with suppress(Error):  # the commit stands, and the sweeper sends what this did not
+            self._link.engine.announce(self._committed, self._link.execute)
+
+
+def _finish_in_this_transaction(awaitable: Awaitable[Any]) -> Any:
+    """Under `async_to_sync` the async ORM comes back to this thread, and so to its connection."""
+
+    async def finish() -> Any:
+        return await awaitable
+
+    return async_to_sync(finish)()
+
+
+def _drop_stale_connections() -> None:
+    """Or a database restart would surface inside the handler, and make its outcome unknown."""
+    for connection in connections.all(initialized_only=True):
+        if connection.connection is not None and not connection.in_atomic_block:
+            connection.close_if_unusable_or_obsolete()
+            if connection.connection is not None and not connection.is_usable():
+                connection.close()

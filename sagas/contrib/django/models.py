@@ -1,0 +1,1 @@
+"""Django sends post_migrate only to apps that have this module."""

@@ -1,0 +1,92 @@
+"""The Flask extension."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from celery import Celery, signals
+from flask import Flask, current_app, has_app_context
+
+from sagas.console.cli import hosted
+from sagas.core.errors import ConfigurationError
+from sagas.runtime import installation, joining
+from sagas.runtime.engine import Engine
+from sagas.runtime.framework import Atomic, Framework, guarded
+from sagas.runtime.links import Link
+
+
+class Sagas:
+    """Runs steps in an app context, and has `start()` join Flask-SQLAlchemy's session."""
+
+    def __init__(self, app: Flask | None = None, celery: Celery | None = None) -> None:
+        self._celery = celery
+        if app is not None:
+            self.init_app(app)
+
+    def init_app(self, app: Flask, celery: Celery | None = None) -> None:
+        """`celery` defaults to `app.extensions["celery"]`, then to the installed app."""
+        if celery := celery or self._celery or app.extensions.get("celery"):
+            installation.install(celery)
+        try:
+            engine = installation.current()
+        except ConfigurationError:
+            raise ConfigurationError(
+                "Sagas needs the Celery app: call init_app(app, celery), or set "
+                'app.extensions["celery"] first'
+            ) from None
+        engine.framework = _Flask(app)
+        app.extensions["sagas"] = self
+        app.cli.add_command(hosted())
+
+
+class _Flask(Framework):
+    def __init__(self, app: Flask) -> None:
+        self._app = app
+        self._url: str | None = None
+        signals.worker_process_init.connect(self._drop_inherited_connections)
+
+    @property
+    def _db(self) -> Any:
+        return self._app.extensions.get("sqlalchemy")
+
+    def database_url(self, configured: str | None) -> str | None:
+        if not configured and not self._url and self._db:
+            with self._app.app_context():
+                self._url = self._db.engine.url.render_as_string(hide_password=False)
+        return configured or self._url
+
+    def command(self, engine: Engine, words: str) -> str:
+        return f"flask sagas {words}"
+
+    def link_for_start(self, engine: Engine) -> Link:
+        db = current_app.extensions.get("sqlalchemy") if has_app_context() else None
+        return joining.join(engine, db.session) if db else Link(engine)
+
+    def around_handler(self) -> AbstractContextManager[object]:
+        return self._app.app_context()
+
+    @contextmanager
+    def atomic(self, engine: Engine) -> Iterator[Atomic]:
+        """The transaction is `db.session`'s, so that models commit with the run."""
+        if not self._db:
+            with super().atomic(engine) as atomic:
+                yield atomic
+            return
+        session = self._db.session()
+        with session.begin():
+            link, connection = joining.join(engine, session), session.connection()
+            if not link.in_transaction:
+                raise ConfigurationError("an atomic operation cannot use an AUTOCOMMIT session")
+            with link.writing(several=True), guarded(connection) as execute:
+
+                def after_flush(statement: Any, values: Any) -> Any:
+                    session.flush()
+                    return execute(statement, values)
+
+                yield Atomic(connection, after_flush)
+
+    def _drop_inherited_connections(self, **_: Any) -> None:
+        if self._db:
+            with self._app.app_context():
+                for engine in self._db.engines.values():
+                    engine.dispose(close=False)

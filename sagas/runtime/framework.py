@@ -1,0 +1,89 @@
+"""What differs between Django, Flask and no framework. This is the last; `contrib` has the rest."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sqlalchemy import Connection, event
+
+from sagas.core.errors import SagaError
+from sagas.runtime import loops
+from sagas.runtime.links import Link
+from sagas.store.database import Execute, executing
+
+if TYPE_CHECKING:
+    from sagas.runtime.engine import Engine
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """The transaction of an atomic operation."""
+
+    connection: Any  # for the handler
+    execute: Execute  # for the commit of the run
+    finish: Callable[[Awaitable[Any]], Any] = loops.finish
+
+
+class Framework:
+    def database_url(self, configured: str | None) -> str | None:
+        return configured
+
+    def command(self, engine: "Engine", words: str) -> str:
+        """The command line that a message tells the user to run."""
+        modules = (
+            name
+            for name, module in sorted(sys.modules.copy().items())
+            if name != "__main__" and getattr(module, "__dict__", {}).get("app") is engine.app
+        )
+        return f"sagas -A {next(modules, '<module>')} {words}"
+
+    def link(self, engine: "Engine") -> Link:
+        """For reading and repairing runs."""
+        return Link(engine)
+
+    def link_for_start(self, engine: "Engine") -> Link:
+        return self.link(engine)
+
+    def in_thread(self, call: Callable[[], T]) -> Awaitable[T]:
+        """Makes a blocking call for async code."""
+        return asyncio.to_thread(call)
+
+    def around_handler(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def finish(self, awaitable: Awaitable[T]) -> T:
+        """Runs an `async def` handler."""
+        return loops.finish(awaitable)
+
+    @contextmanager
+    def atomic(self, engine: "Engine") -> Iterator[Atomic]:
+        """Commits at the end, and rolls back on any exception."""
+        with engine.database.transaction() as connection, guarded(connection) as execute:
+            yield Atomic(connection, execute)
+
+
+@contextmanager
+def guarded(connection: Connection) -> Iterator[Execute]:
+    """Keeps a handler from committing apart from its run, or from having dropped its writes."""
+    transaction = connection.get_transaction()
+
+    def refuse(_: Connection) -> None:
+        # After a failed commit SQLAlchemy does not roll back, and the pool would keep the writes.
+        connection.connection.rollback()
+        raise SagaError("an atomic operation must not commit: its writes commit with the run")
+
+    def execute(statement: Any, values: Any) -> Any:
+        if not (transaction and transaction.is_active):
+            raise SagaError("the handler ended its own transaction")
+        return executing(connection)(statement, values)
+
+    event.listen(connection, "commit", refuse)
+    try:
+        yield execute
+    finally:
+        event.remove(connection, "commit", refuse)
