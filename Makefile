@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
+.DELETE_ON_ERROR:
 
 demo: .venv/installed
 	@$(BIN)/python -m workers.demo
@@ -10,11 +11,21 @@ demo: .venv/installed
 test: lint
 	$(BIN)/pytest -n 4 --dist worksteal
 
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks $(ONLY)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The secrets that docker-compose.yml needs. Never rewritten: stored runs depend on the key.
+.env:
+	@umask 077; $(PYTHON) -c 'from secrets import token_hex, token_urlsafe; print( \
+		f"POSTGRES_PASSWORD={token_hex()}", f"REDIS_PASSWORD={token_hex()}", \
+		f"SAGA_SECRET_KEYS={token_urlsafe(32)}=", f"FLOWER_BASIC_AUTH=admin:{token_hex(12)}", \
+		sep="\n")' > $@
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=python3.11")'

@@ -53,9 +53,11 @@ def create_tables() -> None:
 @orders.post("/orders")
 def checkout() -> ResponseReturnValue:
     """The order's row and its run commit together, or neither does."""
-    body = request.get_json()
     try:
+        body = request.get_json()
         run = order.start(body)
+    except RecursionError:
+        return {"error": "the body is nested too deeply"}, 400
     except sagas.InvalidInput as error:
         return {"error": str(error)}, 400
     except sagas.Conflict:

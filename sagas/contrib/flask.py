@@ -1,7 +1,7 @@
 """The Flask extension."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from celery import Celery, signals
@@ -62,8 +62,13 @@ class _Flask(Framework):
         db = current_app.extensions.get("sqlalchemy") if has_app_context() else None
         return joining.join(engine, db.session) if db else Link(engine)
 
-    def around_handler(self) -> AbstractContextManager[object]:
-        return self._app.app_context()
+    @contextmanager
+    def around_handler(self) -> Iterator[None]:
+        with self._app.app_context():
+            for engine in self._db.engines.values() if self._db else ():
+                # Or a database restart would surface in the handler, and make its outcome unknown.
+                engine.pool._pre_ping = True
+            yield
 
     @contextmanager
     def atomic(self, engine: Engine) -> Iterator[Atomic]:

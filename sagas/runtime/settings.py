@@ -47,8 +47,8 @@ def read_settings(
     prefix = f"{app.namespace.lower().rstrip('_')}_" if app.namespace else ""
     for key in app.conf.finalize():
         name = str(key).lower().removeprefix(prefix)
-        ours = name.startswith(("saga_", "sagas_")) and str(key).lower().startswith(prefix)
-        if ours and name not in DEFAULTS:
+        ours = name.startswith("saga_") or name.replace("sagas_", "saga_") in DEFAULTS
+        if ours and str(key).lower().startswith(prefix) and name not in DEFAULTS:
             raise ConfigurationError(f"unknown setting {key}. {suggestion(name, DEFAULTS)}")
     # Django's settings and Celery's old style are in capitals.
     given = {name: app.conf.first(name, name.upper()) for name in DEFAULTS}

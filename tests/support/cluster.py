@@ -38,7 +38,7 @@ class Cluster:
             "saga_secret_keys": [Fernet.generate_key().decode()],
             **QUICK,
         }
-        self.engine = None
+        self.engine, self.module, self.environment = None, "tests.apps.main", {}
         if broker:
             broker.flush(QUEUES)
         self.configure(**config)
@@ -59,6 +59,9 @@ class Cluster:
     def start(self, saga, order_id="o-1", **fields):
         return self.sagas[saga].start({"order_id": order_id, **fields})
 
+    def run(self, run_id):
+        return sagas.Run(self.engine, run_id)
+
     def worker(self, *options, pool="prefork", concurrency=2, ready=True, **env):
         name = f"worker{next(self._numbers)}"
         options = ("-n", name, "-P", pool, "-c", concurrency, "--without-mingle", *options)
@@ -76,15 +79,32 @@ class Cluster:
         return self.spawn("celery", *arguments, **env)
 
     def spawn(self, program, *arguments, **env):
-        log = self.folder / f"{arguments[0]}{next(self._numbers)}.log"
-        process = Process(self._command(program, arguments), log, cwd=ROOT, env=self.env(**env))
+        return self.background(program, "-A", self.module, *arguments, **env)
+
+    def background(self, program, *arguments, **env):
+        log = self.folder / f"{program}{next(self._numbers)}.log"
+        command = [sys.executable, "-m", program, *arguments]
+        process = Process(command, log, cwd=ROOT, env=self.env(**env))
         self.processes.append(process)
         return process
 
     def cli(self, *arguments, input=""):
-        command = self._command("sagas", arguments)
-        options = {"capture_output": True, "text": True, "timeout": 90}
-        return subprocess.run(command, cwd=ROOT, env=self.env(), input=input, **options)
+        return self._finish(("sagas", "-A", self.module, *arguments), self.env(), input)
+
+    def python(self, *arguments, fails=False, **env):
+        """Runs a module to its end, and returns all that it printed."""
+        result = self._finish(arguments, self.env(**env))
+        assert bool(result.returncode) == fails, result.stdout + result.stderr
+        return result.stdout + result.stderr
+
+    def shop_settings(self):
+        """The environment that `celeryconfig.py` reads, without a database."""
+        return {
+            "CELERY_BROKER_URL": self.config["broker_url"],
+            "SAGA_SECRET_KEYS": self.config["saga_secret_keys"][0],
+            "SHOP_DATA": str(self.folder),
+            **{name.upper(): str(value) for name, value in QUICK.items()},
+        }
 
     def env(self, **more):
         return clean_environment() | {
@@ -92,6 +112,7 @@ class Cluster:
             "TEST_EMBEDDED": str(self.folder / "embedded"),
             "TEST_PROVIDER": self.provider.url,
             "TMPDIR": str(self.folder),
+            **self.environment,
             **more,
         }
 
@@ -120,13 +141,15 @@ class Cluster:
         self.provider.close()
         self.engine.database.close()
 
-    def _command(self, program, arguments):
-        return [sys.executable, "-m", program, "-A", "tests.apps.main", *map(str, arguments)]
+    def _finish(self, arguments, env, input=""):
+        command = [sys.executable, "-m", *map(str, arguments)]
+        options = {"capture_output": True, "text": True, "timeout": 150}
+        return subprocess.run(command, cwd=ROOT, env=env, input=input, **options)
 
 
 def clean_environment():
     """Nothing in it can point a test at a real server."""
-    ours = ("CELERY_", "SAGA_", "SHOP_")
+    ours = ("CELERY_", "SAGA_", "SHOP_", "DATABASE_URL", "DJANGO_", "FLASK_")
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 

@@ -29,8 +29,9 @@ class SagasConfig(AppConfig):
 
 def _project_celery() -> Any:
     """The app that the project has made by now, or else the one in its `celery.py`."""
-    if _state.default_app is not None and _state.default_app.main != "default":
-        return _state.default_app
+    made = _state._tls.current_app or _state.default_app  # `current_app` would make one up
+    if made is not None and made.main != "default":
+        return made
     with suppress(AttributeError):  # settings that were configured by hand have no module
         package = import_module(settings.SETTINGS_MODULE.partition(".")[0])
         if module_has_submodule(package, "celery"):

@@ -1,0 +1,1 @@
+"""`make bench`. It starts its own servers, as the tests do."""

@@ -1,0 +1,25 @@
+import json
+import os
+import sys
+
+from sqlalchemy import make_url
+
+if os.environ.get("TEST_DRIVER") == "psycopg2":
+    sys.modules["psycopg"] = None  # as if it were not installed
+
+SECRET_KEY = "tests"
+INSTALLED_APPS = ["sagas.contrib.django", "django_celery_beat", "tests.apps.project.bank"]
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+config = json.loads(os.environ["TEST_CONFIG"])
+url = make_url(config.pop("saga_database_url"))
+if url.get_backend_name() == "sqlite":
+    database = {"ENGINE": "django.db.backends.sqlite3"}
+    database["OPTIONS"] = {"transaction_mode": "IMMEDIATE"}
+else:
+    database = {"ENGINE": "django.db.backends.postgresql", "CONN_MAX_AGE": None}
+    database |= {"USER": url.username, "HOST": url.host, "PORT": url.port}
+DATABASES = {"default": {**database, "NAME": url.database}}
+globals().update({f"CELERY_{name.upper()}": value for name, value in config.items()})
+
+exec(os.environ.get("TEST_SETTINGS", ""))

@@ -1,0 +1,68 @@
+"""The package as users get it: built, and installed outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+from zipfile import ZipFile
+
+import pytest
+
+from tests.docs.reader import follow
+from tests.support.cluster import ROOT
+
+pytestmark = [pytest.mark.package, pytest.mark.timeout(600)]
+
+
+def run(*command, cwd):
+    return subprocess.check_output([str(part) for part in command], cwd=cwd, text=True)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """A repository of the files as they stand, committed or not."""
+    folder = tmp_path / "clone"
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    for words in (("init", "-q"), ("add", "-A"), (*author, "commit", "-qm", "test")):
+        run("git", *words, cwd=folder)
+    return folder
+
+
+def wheel_of(clone):
+    run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", "dist", ".", cwd=clone)
+    [wheel] = clone.glob("dist/*.whl")
+    names = set(ZipFile(wheel).namelist())
+    sources = set(run("git", "ls-files", "sagas", cwd=clone).splitlines())
+    assert {name for name in names if ".dist-info/" not in name} == sources
+    assert {"sagas/py.typed", "sagas/store/migrations/versions/v0001_runs.py"} <= names
+    return wheel
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_quickstart_runs_on_a_base_install(clone, tmp_path, source):
+    requirement = wheel_of(clone) if source == "wheel" else f"git+{clone.as_uri()}"
+    programs, home = tmp_path / "venv/bin", tmp_path / "home"
+    home.mkdir()
+    run(sys.executable, "-m", "venv", "--without-pip", programs.parent, cwd=home)
+    pip = (sys.executable, "-m", "pip", "--python", programs / "python")
+    run(
+        *pip,
+        "install",
+        "-q",
+        "--no-compile",
+        "-c",
+        clone / "constraints.txt",
+        requirement,
+        cwd=home,
+    )
+    assert not {"django", "flask"} & set(run(*pip, "list", cwd=home).lower().split())
+    assert follow(ROOT / "README.md", home, programs) == 3
+
+
+def test_the_library_imports_no_web_framework():
+    # Celery itself imports django.utils where it is installed.
+    code = "import sagas.console.cli, sys; print({'django.db', 'flask'} & sys.modules.keys())"
+    assert run(sys.executable, "-c", code, cwd=ROOT) == "set()\n"
