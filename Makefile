@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
-	@$(BIN)/python -m workers.demo
+	@$(BIN)/python -m workers.demo $(STYLE)
 
 test: lint
 	$(BIN)/pytest -n 4 --dist worksteal

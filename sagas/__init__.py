@@ -1,5 +1,7 @@
 """Sagas on Celery, in which an unknown outcome is never guessed at."""
 
+from sagas.api.flow import Flow
+from sagas.api.remote import participant, reply
 from sagas.api.run import Run, get
 from sagas.api.saga import Saga
 from sagas.api.status import Status
@@ -16,16 +18,20 @@ from sagas.core.errors import (
 from sagas.core.state import State
 from sagas.definition.context import Context
 from sagas.definition.options import Retry
-from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain, Unknown
+from sagas.definition.outcomes import Accepted, Done, NotDone, Rejected, TryAgain, Unknown
 from sagas.definition.steps import Step, step
 from sagas.runtime.installation import install
+from sagas.runtime.remote.barrier import Barrier
 
 __all__ = [
+    "Accepted",
+    "Barrier",
     "ConfigurationError",
     "Conflict",
     "Context",
     "DefinitionError",
     "Done",
+    "Flow",
     "InvalidInput",
     "NotDone",
     "NotFound",
@@ -43,5 +49,7 @@ __all__ = [
     "Unknown",
     "get",
     "install",
+    "participant",
+    "reply",
     "step",
 ]

@@ -52,10 +52,10 @@ def make_cluster(server, tmp_path):
     brokers = {"redis": servers.Redis, "rabbitmq": servers.RabbitMQ}
     with ExitStack() as stack:
 
-        def make(database="postgresql", broker="redis", **options):
+        def make(database="postgresql", broker="redis", kind=Cluster, **options):
             url = server(servers.Postgres).create_database() if database == "postgresql" else None
             running = None if broker == "folder" else server(brokers[broker])
-            return stack.enter_context(closing(Cluster(tmp_path, url, running, **options)))
+            return stack.enter_context(closing(kind(tmp_path, url, running, **options)))
 
         yield make
 

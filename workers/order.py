@@ -1,19 +1,8 @@
 """The order saga."""
 
-from pydantic import BaseModel, Field, SecretStr
-
 from sagas import Saga
 from workers import inventory, notification, payment, shipping
-
-
-class Order(BaseModel):
-    order_id: str
-    items: list[str] = Field(min_length=1)
-    cents: int = Field(gt=0)
-    card: SecretStr
-    address: str
-    email: str
-
+from workers.models import Order
 
 order = Saga("order", input=Order, key="order_id")
 order.add(inventory.reserve)

@@ -7,10 +7,9 @@ from uuid import UUID
 
 from sagas.api.status import Status
 from sagas.core.errors import InvalidInput, NotFound, Refused
-from sagas.core.events import Answer, Cancel, Event, Outcome, Renew, Resolve
+from sagas.core.events import Answer, Cancel, Event, Renew, Resolve
 from sagas.core.state import RESTING
-from sagas.definition.blueprint import Blueprint
-from sagas.definition.calls import clipped, encode_result
+from sagas.definition.calls import clipped, stated
 from sagas.definition.durations import Duration, seconds
 from sagas.definition.outcomes import Done, NotDone, Rejected
 from sagas.definition.steps import Operation
@@ -81,29 +80,22 @@ class Run:
     def _resolve(
         self, operation: str | Operation[..., Any], outcome: object, reason: str, as_json: bool
     ) -> Status:
-        name = operation if isinstance(operation, str) else self._saga().name_of(operation)
-        match outcome:
-            case Done():
-                saga, storage = self._saga(), self._engine.settings.storage
-                if self.status().has_step(name) and name not in saga.steps:
-                    raise Refused(f"the step {name} is no longer defined; retire it instead")
-                value = encode_result(saga, name, outcome.value, storage, as_json)
-                answer = Answer(Outcome.DONE, value=value)
-            case NotDone():
-                answer = Answer(Outcome.NOT_DONE, new_key=bool(outcome.new_key))
-            case Rejected():
-                answer = Answer(Outcome.REJECTED, clipped(outcome.reason))
-            case _:
-                raise InvalidInput(
-                    "the outcome must be Done(result), NotDone() or Rejected(reason)"
-                )
-        return self._apply(Resolve(name, answer, clipped(reason)))
+        if not isinstance(outcome, Done | NotDone | Rejected):
+            raise InvalidInput("the outcome must be Done(result), NotDone() or Rejected(reason)")
+        engine = self._engine
+        run = engine.load(self.id, self._link().execute).run
+        name = (
+            operation if isinstance(operation, str) else engine.definition(run).name_of(operation)
+        )
 
-    def _saga(self) -> Blueprint:
-        return self.status().definition
+        def done(value: object) -> Answer:
+            return engine.definition(run, name).done(name, value, engine.settings.storage, as_json)
+
+        return self._apply(Resolve(name, stated(outcome, done), clipped(reason)))
 
     def _apply(self, event: Event) -> Status:
-        return Status(self._engine, self._engine.apply(self.id, event, self._link()), self._link)
+        snapshot, _ = self._engine.apply(self.id, event, self._link())
+        return Status(self._engine, snapshot, self._link)
 
     def _link(self) -> Link:
         if self._started_on and self._started_on.in_transaction:

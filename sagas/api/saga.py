@@ -7,7 +7,8 @@ from pydantic import BaseModel
 from sagas.api.run import Run
 from sagas.core.errors import DefinitionError, InvalidInput, NotFound
 from sagas.definition.blueprint import Blueprint
-from sagas.definition.inputs import Accepted
+from sagas.definition.inputs import ValidInput
+from sagas.definition.orchestration import Orchestration
 from sagas.runtime import installation, joining, starting
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Link
@@ -21,12 +22,9 @@ if TYPE_CHECKING:
 Input = BaseModel | Mapping[str, Any]
 
 
-class Saga(Blueprint):
-    """Steps in order, each with a compensation. The `key` fields of the input name a run."""
-
-    def __init__(self, name: str, *, input: type[BaseModel], key: str | tuple[str, ...]) -> None:
-        super().__init__(name, input=input, key=key)
-        caller = sys._getframe(1)
+class Startable(Blueprint):
+    def _define(self) -> None:
+        caller = sys._getframe(2)
         top_level = caller.f_code.co_name == "<module>"
         place = f"{caller.f_code.co_filename}:{caller.f_lineno}" if top_level else None
         installation.define(self, place)
@@ -35,7 +33,7 @@ class Saga(Blueprint):
         """Starts a run, or returns the one that has this key and input."""
         engine = installation.current()
         accepted = self.input.accept(input, engine.settings.storage)
-        return start_accepted(self, [accepted], _link(engine, connection))[0]
+        return start_accepted(self, [accepted], link_for(engine, connection))[0]
 
     async def start_async(self, input: Input) -> Run:
         """`start` without blocking the event loop."""
@@ -49,25 +47,46 @@ class Saga(Blueprint):
             raise InvalidInput("start_many takes a list of inputs; use start for one")
         engine = installation.current()
         accepted = starting.accept_all(engine, self, inputs)
-        return start_accepted(self, accepted, _link(engine, connection))
+        return start_accepted(self, accepted, link_for(engine, connection))
 
     def get(self, key: object) -> Run:
         """The run with this key: a value, or a tuple where the key has several fields."""
-        engine, text = installation.current(), self.input.key_text(key)
-        execute = engine.framework.link(engine).execute
-        for found in engine.store.reads.summaries(execute, 1, saga=self.name, key=text):
+        engine = installation.current()
+        return self._get(key, engine.framework.link(engine))
+
+    def _get(self, key: object, link: Link) -> Run:
+        engine, text = link.engine, self.input.key_text(key)
+        for found in engine.store.reads.summaries(link.execute, 1, saga=self.name, key=text):
             return Run(engine, found.id)
         raise NotFound(f"{self.name} has no run with this key")
 
 
-def start_accepted(saga: Blueprint, inputs: Sequence[Accepted], link: Link) -> list[Run]:
+class Saga(Orchestration, Startable):
+    """Steps in order, each with a compensation. The `key` fields of the input name a run.
+
+    `publish` names the input fields and results that its lifecycle events hold.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        input: type[BaseModel],
+        key: str | tuple[str, ...],
+        publish: Sequence[str] = (),
+    ) -> None:
+        super().__init__(name, input, key, publish)
+        self._define()
+
+
+def start_accepted(saga: Blueprint, inputs: Sequence[ValidInput], link: Link) -> list[Run]:
     if link.engine.sagas[saga.name] is not saga:
         raise DefinitionError(f"a later saga has taken the name {saga.name!r}; rename one")
     started = starting.start(saga, inputs, link)
     return [Run(link.engine, each.run_id, each.created, link) for each in started]
 
 
-def _link(engine: Engine, connection: object) -> Link:
+def link_for(engine: Engine, connection: object) -> Link:
     if connection is None:
         return engine.framework.link_for_start(engine)
     return joining.join(engine, connection)

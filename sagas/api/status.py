@@ -1,6 +1,6 @@
 """A run at one moment."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar, overload
@@ -8,9 +8,10 @@ from typing import Any, TypeVar, overload
 from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.errors import NotFound
-from sagas.core.plan import COMPENSATE, is_hook
+from sagas.core.plan import COMPENSATE, is_hook, step_of
 from sagas.core.state import Failure, Phase, Standing, State
-from sagas.definition.blueprint import Blueprint
+from sagas.definition.arguments import event_of
+from sagas.definition.context import Event
 from sagas.definition.secrets import masked
 from sagas.definition.steps import Step
 from sagas.runtime.engine import Engine
@@ -22,7 +23,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class OperationStatus:
-    """`state` is waiting, running, unknown, done, failed or, for a step, also compensated."""
+    """`state` is waiting, running, accepted, unknown, done, failed or compensated."""
 
     name: str
     state: str
@@ -71,7 +72,12 @@ class Status:
 
     @cached_property
     def steps(self) -> dict[str, OperationStatus]:
-        return {step.name: self._operation(step.name) for step in self._run.plan.steps}
+        return {name: self._operation(name) for name in self._step_names}
+
+    @cached_property
+    def events(self) -> list[Event]:
+        """Those of a flow, in order."""
+        return [event_of(self._run, index) for index in range(len(self._run.progress.events))]
 
     @cached_property
     def hooks(self) -> dict[str, OperationStatus]:
@@ -104,34 +110,34 @@ class Status:
     @overload
     def result(self, step: str) -> Any: ...
     def result(self, step: Step[..., Any] | str) -> Any:
-        name = step if isinstance(step, str) else self.definition.name_of(step)
+        name = step if isinstance(step, str) else self._engine.definition(self._run).name_of(step)
         if name not in self._stored_results:
             why = (
-                f"is {self.steps[name].state}" if self.has_step(name) else "is not one of its steps"
+                f"is {self.steps[name].state}" if name in self.steps else "is not one of its steps"
             )
             raise NotFound(f"run {self.id} has no result for {name}, which {why}")
         stored, saga = self._stored_results[name], self._engine.sagas.get(self.saga)
-        if saga is None or name not in saga.steps:
+        if saga is None or step_of(name) not in saga.steps:
             return masked(stored)  # without its type, as plain JSON
-        return saga.steps[name].codec.decode(stored, self._engine.settings.storage.keyring)
+        emits, keyring = self._run.operations[name].emits, self._engine.settings.storage.keyring
+        return saga.steps[step_of(name)].restore(stored, emits, keyring)
 
     def payloads(self) -> dict[str, Any]:
         """The input and results as plain JSON, with secrets masked."""
         results = {name: masked(stored) for name, stored in self._stored_results.items()}
         return {"input": masked(self._snapshot.input), "results": results}
 
-    def has_step(self, name: str) -> bool:
-        return name in self._run.plan.positions
-
-    @property
-    def definition(self) -> Blueprint:
-        if self.saga not in self._engine.sagas:
-            raise NotFound(f"the saga {self.saga} is not defined in this process; import it first")
-        return self._engine.sagas[self.saga]
+    @cached_property
+    def _step_names(self) -> Sequence[str]:
+        run = self._run
+        if not run.plan.flow:
+            return run.actions
+        delivered = [each for each in run.operations.values() if each.event is not None]
+        return [each.name for each in sorted(delivered, key=lambda each: (each.event, each.name))]
 
     @cached_property
     def _stored_results(self) -> dict[str, str]:
-        begun = filter(None, map(self._run.operations.get, self._run.plan.positions))
+        begun = filter(None, map(self._run.operations.get, self._step_names))
         return {each.name: each.result for each in begun if each.result is not None}
 
     def _operation(self, name: str) -> OperationStatus:
@@ -143,7 +149,7 @@ class Status:
         if operation.phase is Phase.DONE:
             state = "compensated" if compensation and compensation.state == "done" else "done"
         elif operation.having(Standing.RUNNING):
-            state = "running"
+            state = "accepted" if operation.having(Standing.RUNNING)[-1].accepted else "running"
         elif operation.phase is Phase.FAILED:
             state = "failed"
         else:

@@ -185,6 +185,17 @@ def resolve(
     _report("Resolved", status)
 
 
+@main.command()
+@click.argument("flow")
+@click.option("--remove", metavar="NAME", help="Forget a subscriber whose code is gone.")
+def subscribers(flow: str, remove: str | None) -> None:
+    """List the subscribers that a new run of a flow gets."""
+    subscriptions = _engine().store.subscriptions
+    if remove is not None and not subscriptions.remove(flow, remove):
+        raise NotFound(f"{flow} has no subscriber {remove!r}")
+    render.subscribers([each for _, each in subscriptions.of(flow)])
+
+
 def _report(verb: str, status: Status) -> None:
     click.echo(f"{verb}. Run {status.id} is now {status.state}.")
     render.ways_out(status, installation.current().command)

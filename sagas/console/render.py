@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import click
 
 from sagas.api.status import OperationStatus, Status
-from sagas.core.plan import COMPENSATE
+from sagas.core.plan import COMPENSATE, StepPlan, Subscription
 from sagas.core.state import Cause
 from sagas.store.reads import Summary
 
@@ -33,6 +33,15 @@ def table(runs: Sequence[Summary]) -> None:
     _columns([("RUN", "SAGA", "STATE", "STARTED (UTC)", "KEY"), *rows])
 
 
+def subscribers(subscriptions: Sequence[Subscription]) -> None:
+    rows = [
+        (each.name, each.policies[each.name].queue, step.on, ", ".join(step.emits), step.failure)
+        for each in subscriptions
+        for step in [each.step or StepPlan(each.name)]
+    ]
+    _columns([("SUBSCRIBER", "QUEUE", "TAKES", "EMITS", "ON FAILURE"), *rows])
+
+
 def show(status: Status, command: Callable[[str], str]) -> None:
     _columns([(status.saga, status.key, status.state, f"run {status.id}")])
     if status.failure and not any(each.reason == status.failure.reason for each in status.parked):
@@ -40,6 +49,14 @@ def show(status: Status, command: Callable[[str], str]) -> None:
     click.echo()
     steps = [each for step in status.steps.values() for each in (step, step.compensation) if each]
     _columns(map(_step_row, [*steps, *status.hooks.values()]), indent="  ")
+    if status.events:
+        click.echo("\nEvents:")
+        names = {each.id: each.name for each in status.events}
+        causes = {
+            each.id: f"after {names[each.causation_id]}" if each.causation_id else ""
+            for each in status.events
+        }
+        _columns(((each.name, each.id, causes[each.id]) for each in status.events), indent="  ")
     click.echo(f"\nTimeline, from {_moment(status.created_at)} UTC:")
     timeline = (
         (
@@ -63,6 +80,8 @@ def ways_out(status: Status, command: Callable[[str], str]) -> None:
         ways = [("Once the cause is fixed", retry), ("If it was done by hand", done)]
         if parked.cause == Cause.PIVOT:
             ways = [("Once it is undone by hand", f"{resolve} rejected"), ("To let it stand", done)]
+        elif parked.cause == Cause.STALLED:
+            ways = [ways[0], ("To unwind it", command(f"cancel {status.id}"))]
         elif parked.cause == Cause.UNSTORABLE:
             ways = [("To give its result", done)]
         elif parked.cause in (Cause.UNKNOWN, Cause.DISPUTED):

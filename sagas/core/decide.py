@@ -3,23 +3,29 @@
 from dataclasses import replace
 from typing import Any
 
-from sagas.core import evidence, keys, repairs
+from sagas.core import choreography, evidence, keys, repairs, replies
+from sagas.core.advance import advance, stranded_at
 from sagas.core.draft import Draft
 from sagas.core.events import (
+    Answer,
     Cancel,
     Effects,
+    Emit,
     Event,
     Finding,
+    Outcome,
     Renew,
+    Reply,
     Report,
     Resolve,
     Start,
     Take,
     Tick,
 )
-from sagas.core.flow import advance, stranded_at
 from sagas.core.moves import Send, next_move
 from sagas.core.state import Attempt, Cause, Claim, Operation, RunState
+
+BARRIER_KEY_TTL = 1e10  # for good
 
 
 def decide(run: RunState, event: Event, now: float) -> tuple[RunState, Effects]:
@@ -33,11 +39,17 @@ def decide(run: RunState, event: Event, now: float) -> tuple[RunState, Effects]:
             if not queued or (queued.lookup, queued.number) != (event.lookup, event.number):
                 return run, Effects()
             _take(draft, event)
-        case Report():
-            evidence.report(draft, event)
-        case Finding():
-            evidence.finding(draft, event)
+        case Report() | Finding():
+            if event.operation not in run.operations:
+                return run, Effects()
+            _hear(draft, event)
+        case Reply():
+            replies.reply(draft, event)
+        case Emit():
+            choreography.emit(draft, event)
         case Tick():
+            if run.plan.flow:
+                choreography.admit_subscribers(draft, event)
             for operation in draft.edit_live():
                 evidence.silence(draft, operation, event)
                 _watch_queue(draft, operation, event)
@@ -53,11 +65,37 @@ def decide(run: RunState, event: Event, now: float) -> tuple[RunState, Effects]:
     return draft.run, draft.effects()
 
 
+def held(run: RunState, token: str) -> tuple[str, Claim] | None:
+    for operation in run.live():
+        if claim := operation.claim(token):
+            return operation.name, claim
+    return None
+
+
+def ending(operation: str, claim: Claim, answer: Answer) -> Report | Finding:
+    if isinstance(claim, Attempt):
+        return Report(operation, claim.token, answer)
+    return Finding(operation, claim.token, claim.key, answer)
+
+
+def _hear(draft: Draft, event: Report | Finding) -> None:
+    not_entered = event.answer.outcome in (Outcome.HANDED_BACK, Outcome.UNBOUND)
+    if not_entered and draft.plan.policy(event.operation).remote:
+        replies.give_up_claim(draft, event.operation, event.token)
+    if isinstance(event, Report):
+        evidence.report(draft, event)
+    else:
+        evidence.finding(draft, event)
+
+
 def _take(draft: Draft, event: Take) -> None:
     operation, now = draft.edit(event.operation), draft.now
     # The rules are applied again: time has passed, and this worker's code may be newer.
     move = next_move(draft.run, operation, now)
     if not isinstance(move, Send) or move.lookup != event.lookup or move.at > now:
+        return
+    lacks_barrier = not event.guarded and any(each.guarded for each in operation.in_doubt)
+    if event.token in operation.heard or (lacks_barrier and not event.lookup):
         return
     policy = draft.plan.policy(operation.name)
     claim: dict[str, Any] = {
@@ -66,16 +104,19 @@ def _take(draft: Draft, event: Take) -> None:
         "key": operation.key,
         "claimed_at": now,
         "deadline": now + policy.timeout,
-        "lease_until": now + event.lease,
+        # Another service renews no lease, so its claim lasts until the deadline.
+        "lease_until": now + (policy.timeout if policy.remote else event.lease),
         "quiet": operation.quiet_at(policy.settle) <= now,
     }
     if event.lookup:
         operation.lookup, operation.lookups = Claim(**claim), event.number
         operation.asked, operation.asked_at = operation.asked + 1, now
     else:
-        key_ttl = policy.key_ttl if policy.idempotent else None
-        attempt = Attempt(**claim, settle=policy.settle, key_ttl=key_ttl, atomic=policy.atomic)
-        operation.attempts.append(attempt)
+        key_ttl = (
+            BARRIER_KEY_TTL if event.guarded else policy.key_ttl if policy.idempotent else None
+        )
+        claim |= {"key_ttl": key_ttl, "atomic": policy.atomic, "guarded": event.guarded}
+        operation.attempts.append(Attempt(**claim, settle=policy.settle))
         operation.lookup, operation.asked, operation.lookup_at = None, 0, 0
     draft.note("asked" if event.lookup else "claimed", operation.name, len(operation.attempts))
 

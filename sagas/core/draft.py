@@ -2,7 +2,8 @@
 
 from copy import copy
 
-from sagas.core.events import Effects, Entry, Message
+from sagas.core.events import Effects, Entry, Message, Notice
+from sagas.core.plan import Plan
 from sagas.core.state import Operation, RunState
 
 
@@ -10,12 +11,16 @@ class Draft:
     def __init__(self, before: RunState, now: float) -> None:
         self.before = before
         self.now = now
-        self.plan = before.plan
         self.run = copy(before)
         self.run.progress = self.progress = copy(before.progress)
         self.run.operations = dict(before.operations)
+        self.notices: list[Notice] = []
         self._edited: dict[str, Operation] = {}
         self._notes: list[tuple[str, str | None, int | None, str]] = []
+
+    @property
+    def plan(self) -> Plan:
+        return self.run.plan
 
     def edit(self, name: str) -> Operation:
         """The operation, opened if it is new, and live until the flow has looked at it."""
@@ -46,15 +51,15 @@ class Draft:
                     withdraw += was
                     send += now
         history = tuple(Entry(note[0], self.run.state, *note[1:]) for note in self._notes)
-        return Effects(frozenset(changed), history, tuple(send), tuple(withdraw))
+        return Effects(
+            frozenset(changed), history, tuple(send), tuple(withdraw), tuple(self.notices)
+        )
 
     def _message(self, operation: Operation | None) -> list[Message]:
         if operation is None or operation.queued is None:
             return []
         name, work = operation.name, operation.queued
-        timeout = self.plan.policy(name).timeout
-        return [
-            Message(
-                self.run.id, self.plan.saga, name, work.lookup, work.number, work.queue, timeout
-            )
-        ]
+        policy = self.plan.policy(name)
+        remote = policy.remote_lookup if work.lookup else policy.remote
+        address = (self.run.id, self.plan.saga, name, work.lookup, work.number)
+        return [Message(*address, work.queue, policy.timeout, remote)]

@@ -1,10 +1,11 @@
 """What can happen to a run, and what the state machine asks for in return."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from sagas.core import keys
+from sagas.core.plan import Subscription
 from sagas.core.state import State
 
 
@@ -14,6 +15,7 @@ class Outcome(StrEnum):
     TRY_AGAIN = auto()
     NOT_DONE = auto()
     UNKNOWN = auto()
+    ACCEPTED = auto()  # a reply is to follow
     UNBOUND = auto()  # not entered: its arguments cannot be made
     HANDED_BACK = auto()  # not entered: the claim grew old first
 
@@ -27,6 +29,7 @@ class Answer:
     value: str | None = None
     after: float | None = None
     new_key: bool = False
+    emits: str = ""  # the event that the value is
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Take:
     number: int
     token: str
     lease: float
+    guarded: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,24 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Reply:
+    """The provider's word on the key of generation `key`. The same `id` counts once."""
+
+    operation: str
+    key: int
+    id: str
+    answer: Answer
+
+
+@dataclass(frozen=True)
+class Emit:
+    """The application adds an event to a flow. The same event and `id` count once."""
+
+    id: str
+    answer: Answer
+
+
+@dataclass(frozen=True)
 class Tick:
     """Time has passed. Carries what the sweeper knows of the workers."""
 
@@ -72,6 +94,7 @@ class Tick:
     served: Mapping[tuple[str, str], float] = field(default_factory=dict)  # by queue and task
     # Workers that were cut off from the database are not counted as gone before this time.
     grace_until: float = 0
+    subscriptions: Mapping[str, Sequence[Subscription]] = field(default_factory=dict)  # by flow
 
 
 @dataclass(frozen=True)
@@ -93,7 +116,7 @@ class Resolve:
     reason: str = ""
 
 
-Event = Start | Take | Report | Finding | Tick | Cancel | Renew | Resolve
+Event = Start | Take | Report | Finding | Reply | Emit | Tick | Cancel | Renew | Resolve
 
 
 @dataclass(frozen=True)
@@ -116,6 +139,7 @@ class Message:
     number: int
     queue: str
     timeout: float
+    remote: str = ""
 
     @property
     def id(self) -> str:
@@ -127,6 +151,23 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Notice:
+    """A lifecycle event, for whoever listens."""
+
+    run_id: str
+    saga: str
+    type: str
+    state: State
+    sequence: int
+    at: float
+    fields: tuple[str, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return keys.event_id(self.run_id, f"lifecycle/{self.sequence}")
+
+
+@dataclass(frozen=True)
 class Effects:
     """What to commit with the new state. Messages are published only after that."""
 
@@ -134,6 +175,7 @@ class Effects:
     history: tuple[Entry, ...] = ()
     send: tuple[Message, ...] = ()
     withdraw: tuple[Message, ...] = ()
+    notices: tuple[Notice, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.changed or self.history)
@@ -146,4 +188,5 @@ class Effects:
             self.history + later.history,
             tuple(each for each in self.send if each.id not in unsent) + later.send,
             self.withdraw + tuple(each for each in later.withdraw if each.id not in unsent),
+            self.notices + later.notices,
         )

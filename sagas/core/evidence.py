@@ -8,6 +8,7 @@ from sagas.core.events import Answer, Finding, Outcome, Report, Tick
 from sagas.core.state import Attempt, Cause, Hold, Operation, Phase, Standing
 
 MAX_LOOKUP_DELAY = 60
+_KEPT_BY_A_BARRIER = (Outcome.DONE, Outcome.ACCEPTED, Outcome.REJECTED, Outcome.TRY_AGAIN)
 
 
 def report(draft: Draft, event: Report) -> None:
@@ -15,7 +16,12 @@ def report(draft: Draft, event: Report) -> None:
     attempt = operation.claim(event.token)
     if not isinstance(attempt, Attempt) or attempt.reported:
         return
-    late = attempt.standing is not Standing.RUNNING
+    same_effect = attempt.guarded and operation.phase is Phase.DONE
+    if attempt.answered and (same_effect or answer.outcome is not Outcome.DONE):
+        draft.note(answer.outcome, operation.name, attempt.number, "it had been answered for")
+        attempt.reported, attempt.stopped_at = True, attempt.stopped_at or draft.now
+        return
+    late = attempt.standing is not Standing.RUNNING and not attempt.answered
     if attempt.atomic and answer.outcome is Outcome.DONE:
         if late or draft.now > attempt.deadline:
             raise Refused("the attempt was revoked, so its transaction must not commit")
@@ -28,17 +34,21 @@ def report(draft: Draft, event: Report) -> None:
         attempt.stopped_at = draft.now
     if operation.phase is not Phase.OPEN and draft.plan.never_parks(operation.name):
         return
-    _reconsider(draft, operation)
+    reconsider(draft, operation)
+    if attempt.guarded and answer.outcome in _KEPT_BY_A_BARRIER:
+        _fence_earlier(draft, operation, attempt)
     match answer.outcome:
         case Outcome.DONE:
             _succeeded(draft, operation, attempt, answer)
         case Outcome.UNKNOWN:
             _errored(draft, operation, attempt, answer.reason)
+        case Outcome.ACCEPTED:
+            _accepted(draft, operation, attempt, answer.after or 0)
         case Outcome.REJECTED:
             _rejected(draft, operation, attempt, answer.reason)
         case Outcome.TRY_AGAIN | Outcome.NOT_DONE:
             attempt.standing = Standing.NO_EFFECT
-            _back_off(draft, operation, answer.reason, answer.after)
+            back_off(draft, operation, answer.reason, answer.after)
         case Outcome.UNBOUND | Outcome.HANDED_BACK:
             _not_entered(draft, operation, attempt, answer)
 
@@ -59,10 +69,7 @@ def finding(draft: Draft, event: Finding) -> None:
     if operation.phase is Phase.FAILED and draft.plan.never_parks(operation.name):
         return
     if answer.outcome is Outcome.DONE:
-        _reconsider(draft, operation)
-        if any(attempt.key > event.key for attempt in operation.attempts):
-            _dispute(operation, "an effect showed up under an earlier key")
-        finish(draft, operation, answer, event.key)
+        found_done(draft, operation, answer, event.key)
     elif denies:
         judge_not_done(operation)
         if answer.outcome is Outcome.REJECTED:
@@ -82,6 +89,8 @@ def silence(draft: Draft, operation: Operation, tick: Tick) -> None:
         if not (lapsed or overdue):
             continue
         reason = "its deadline passed" if overdue else "its worker stopped renewing the lease"
+        if isinstance(claim, Attempt) and claim.accepted:
+            reason = "no reply came in time"
         if not isinstance(claim, Attempt):
             draft.note("found_unknown", operation.name, len(operation.attempts), reason)
             _end_lookup(draft, operation, None)
@@ -94,11 +103,19 @@ def silence(draft: Draft, operation: Operation, tick: Tick) -> None:
             )
             claim.standing = Standing.NO_EFFECT if claim.atomic else Standing.UNKNOWN
             operation.waiting_since = draft.now
-            _back_off(draft, operation, reason)
+            back_off(draft, operation, reason)
+
+
+def found_done(draft: Draft, operation: Operation, answer: Answer, key: int) -> None:
+    """The provider says that the key has an effect, whichever attempt made it."""
+    reconsider(draft, operation)
+    if any(attempt.key > key for attempt in operation.attempts):
+        dispute(operation, "an effect showed up under an earlier key")
+    finish(draft, operation, answer, key)
 
 
 def finish(draft: Draft, operation: Operation, answer: Answer, key: int) -> None:
-    operation.phase, operation.key = Phase.DONE, key
+    operation.phase, operation.key, operation.emits = Phase.DONE, key, answer.emits
     operation.result, operation.reason, operation.lookup = answer.value, "", None
     if operation.hold and operation.hold.cause is not Cause.DISPUTED:
         operation.hold = None
@@ -128,7 +145,7 @@ def _succeeded(draft: Draft, operation: Operation, attempt: Attempt, answer: Ans
     if _may_be_second_effect(draft, operation, attempt) and not draft.plan.never_parks(
         operation.name
     ):
-        _dispute(operation, f"attempt {attempt.number} succeeded, and may not be the only effect")
+        dispute(operation, f"attempt {attempt.number} succeeded, and may not be the only effect")
     attempt.standing = Standing.DONE
     if operation.result is None:
         finish(draft, operation, answer, attempt.key)
@@ -140,15 +157,28 @@ def _errored(draft: Draft, operation: Operation, attempt: Attempt, reason: str) 
     else:
         contradicts = attempt.standing is Standing.JUDGED
         operation.phase, operation.waiting_since = Phase.OPEN, draft.now
-        _back_off(draft, operation, reason)
+        back_off(draft, operation, reason)
     if contradicts and not draft.plan.never_parks(operation.name):
-        _dispute(
-            operation, f"attempt {attempt.number} was given up, ran on, and may have an effect"
-        )
+        dispute(operation, f"attempt {attempt.number} was given up, ran on, and may have an effect")
     attempt.standing = Standing.UNKNOWN
     for claim in (*operation.attempts, operation.lookup):
         if claim:
             claim.quiet = False
+
+
+def _accepted(draft: Draft, operation: Operation, attempt: Attempt, within: float) -> None:
+    if attempt.standing is not Standing.RUNNING:
+        _errored(draft, operation, attempt, "it was accepted late")
+    attempt.standing, attempt.accepted, attempt.stopped_at = Standing.RUNNING, True, None
+    attempt.deadline = attempt.lease_until = draft.now + within
+
+
+def _fence_earlier(draft: Draft, operation: Operation, attempt: Attempt) -> None:
+    """A barrier gives earlier attempts this one's answer, so they have no effect of their own."""
+    for other in operation.in_doubt:
+        if other.guarded and other.key == attempt.key and other.number < attempt.number:
+            other.standing, other.answered = Standing.NO_EFFECT, True
+            other.stopped_at = other.stopped_at or draft.now
 
 
 def _rejected(draft: Draft, operation: Operation, attempt: Attempt, reason: str) -> None:
@@ -192,19 +222,19 @@ def _may_be_second_effect(draft: Draft, operation: Operation, attempt: Attempt) 
     )
 
 
-def _dispute(operation: Operation, reason: str) -> None:
+def dispute(operation: Operation, reason: str) -> None:
     operation.hold = Hold(Cause.DISPUTED, reason)
 
 
-def _reconsider(draft: Draft, operation: Operation) -> None:
-    """News lifts a hold that was for want of news. The flow puts it back if it still applies."""
+def reconsider(draft: Draft, operation: Operation) -> None:
+    """News lifts a hold that was for want of news. `advance` puts it back if it still applies."""
     for live in draft.edit_live():
         waits_on_it = live.name in (operation.name, draft.plan.compensation(operation.name))
         if waits_on_it and live.hold and live.hold.cause is Cause.UNKNOWN:
             live.hold = None
 
 
-def _back_off(draft: Draft, operation: Operation, reason: str, after: float | None = None) -> None:
+def back_off(draft: Draft, operation: Operation, reason: str, after: float | None = None) -> None:
     if operation.phase is not Phase.OPEN:
         return
     if after is None:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from math import inf
 
-from sagas.core.plan import COMPENSATE, Policy, step_of
+from sagas.core.plan import COMPENSATE, Policy, action_of
 from sagas.core.state import Operation, RunState, Standing
+
+UNWANTED = "no longer wanted"
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def next_move(run: RunState, operation: Operation, now: float) -> Send | Wait | 
     if operation.rejection is not None:
         return Fail(operation.rejection)
     if not _wanted(run, operation):
-        return Fail("no longer wanted")
+        return Fail(UNWANTED)
     if operation.spent >= policy.attempts:
         return Fail(f"out of attempts ({operation.reason})")
     if waits_its_turn(run, operation):
@@ -57,7 +59,7 @@ def waits_its_turn(run: RunState, operation: Operation) -> bool:
     return (
         operation.name.endswith(COMPENSATE)
         and not operation.in_doubt
-        and run.plan.positions[step_of(operation.name)] < run.progress.cursor
+        and (run.position(action_of(operation.name)) or 0) < run.progress.cursor
     )
 
 
@@ -85,6 +87,17 @@ def _establish(run: RunState, operation: Operation, policy: Policy, now: float) 
 def _obstacle_to_resending(
     run: RunState, operation: Operation, policy: Policy, now: float
 ) -> str | None:
+    guarded = all(each.guarded and each.key == operation.key for each in operation.in_doubt)
+    if not guarded and (obstacle := _obstacle_to_repeating_key(operation, policy, now)):
+        return obstacle
+    if operation.spent >= policy.attempts:
+        return "it is out of attempts"
+    if run.unwinding and (step := run.plan.action(operation.name)) and step.pivot:
+        return "a pivot is not sent once unwinding has begun"
+    return None
+
+
+def _obstacle_to_repeating_key(operation: Operation, policy: Policy, now: float) -> str | None:
     expiry = operation.key_expiry(operation.key)
     if not policy.idempotent:
         return "it is not idempotent"
@@ -93,16 +106,12 @@ def _obstacle_to_resending(
     first = next(attempt for attempt in operation.attempts if attempt.key == operation.key)
     if now + policy.timeout + policy.settle > min(expiry, first.claimed_at + policy.key_ttl):
         return "the provider may have forgotten its key"
-    if operation.spent >= policy.attempts:
-        return "it is out of attempts"
-    if run.unwinding and (step := run.plan.action(operation.name)) and step.pivot:
-        return "a pivot is not sent once unwinding has begun"
     return None
 
 
 def _after_stragglers(run: RunState, compensation: Operation, now: float) -> Send | Park:
     """A request of the action that is still on its way could land after its compensation."""
-    action = run.operations[step_of(compensation.name)]
+    action = run.operations[action_of(compensation.name)]
     if len(action.attempts) < 2 or not (action.in_doubt or action.having(Standing.JUDGED)):
         return Send(compensation.attempt_at)
     policy = run.plan.policy(action.name)
@@ -121,5 +130,7 @@ def _patience_ends(operation: Operation, policy: Policy, since: float) -> float:
 
 
 def _wanted(run: RunState, operation: Operation) -> bool:
-    position = run.plan.positions.get(operation.name)
-    return position is None or (not run.unwinding and position >= run.progress.cursor)
+    position = run.position(operation.name)
+    if position is None or run.unwinding:
+        return position is None
+    return not run.progress.ended if run.plan.flow else position >= run.progress.cursor

@@ -1,5 +1,7 @@
-"""What a saga is to the state machine: named steps in order, and a policy per handler."""
+"""What a saga is to the state machine: named steps, and a policy per handler."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from sagas.core.cached import cached_property
@@ -7,6 +9,7 @@ from sagas.core.cached import cached_property
 COMPENSATE = ".compensate"
 RECONCILE = ".reconcile"
 HOOK = "on."
+_INSTANCE = re.compile(r"\[\d+\]|:.*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,9 @@ class Policy:
     reconciled: bool
     # How long the operation may stay unknown, or without a worker, before a person is asked.
     patience: float
+    # The names under which another service runs the handler and the reconciler.
+    remote: str = ""
+    remote_lookup: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,20 +38,51 @@ class StepPlan:
     name: str
     pivot: bool = False
     best_effort: bool = False
+    # In a flow: the event that it takes, those that it may return, and the one for its failure.
+    on: str = ""
+    emits: tuple[str, ...] = ()
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class FlowPlan:
+    """What all services of a flow agree on: three events, and how long it may stand still."""
+
+    starts: str
+    completes: str
+    fails: str
+    deadline: float
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """One service's part in a flow: a step or, without one, an `on` handler."""
+
+    name: str
+    step: StepPlan | None
+    policies: dict[str, Policy]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Operations are named `<step>`, `<step>.compensate` and `on.<state>.<handler>:<arrival>`."""
+    """Operations are named `<step>`, `<step>.compensate` and `on.<state>.<handler>:<arrival>`.
+
+    Where a step is used several times in one run, `<step>[<n>]` stands for `<step>`.
+    """
 
     saga: str
     steps: tuple[StepPlan, ...]
     policies: dict[str, Policy]
+    publish: tuple[str, ...] = ()  # the fields and results that lifecycle events hold
+    flow: FlowPlan | None = None
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(step.name for step in self.steps)
 
     @cached_property
     def positions(self) -> dict[str, int]:
-        """The place of each action. Compensations and hooks have none."""
-        return {step.name: position for position, step in enumerate(self.steps)}
+        return {name: position for position, name in enumerate(self.names)}
 
     @cached_property
     def pivot(self) -> StepPlan | None:
@@ -59,11 +96,12 @@ class Plan:
         return self.policies[handler_of(operation)]
 
     def action(self, operation: str) -> StepPlan | None:
-        position = self.positions.get(operation)
+        """The step, unless the operation is a compensation or a hook."""
+        position = self.positions.get(handler_of(operation))
         return None if position is None else self.steps[position]
 
-    def compensation(self, step: str) -> str | None:
-        return step + COMPENSATE if step + COMPENSATE in self.policies else None
+    def compensation(self, action: str) -> str | None:
+        return action + COMPENSATE if handler_of(action) + COMPENSATE in self.policies else None
 
     def never_parks(self, operation: str) -> bool:
         step = self.action(operation)
@@ -75,13 +113,24 @@ class Plan:
         """These steps with today's policies, so that a fix reaches runs in flight."""
         return replace(self, policies=self.policies | deployed.policies)
 
+    def joined_by(self, subscriptions: Iterable[Subscription]) -> "Plan":
+        steps, policies = list(self.steps), dict(self.policies)
+        for each in subscriptions:
+            steps += [each.step] if each.step else []
+            policies |= each.policies
+        return replace(self, steps=tuple(steps), policies=policies)
+
 
 def handler_of(operation: str) -> str:
-    return operation.partition(":")[0]
+    return _INSTANCE.sub("", operation) if "[" in operation or ":" in operation else operation
+
+
+def action_of(operation: str) -> str:
+    return operation.removesuffix(COMPENSATE)
 
 
 def step_of(operation: str) -> str:
-    return handler_of(operation).removesuffix(COMPENSATE)
+    return action_of(handler_of(operation))
 
 
 def is_hook(operation: str) -> bool:

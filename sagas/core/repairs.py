@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from math import ceil, inf
 
+from sagas.core import choreography
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
 from sagas.core.events import Cancel, Outcome, Renew, Resolve
@@ -27,10 +28,12 @@ def cancel(draft: Draft, event: Cancel) -> None:
             f"the pivot {pivot.name} has been sent; the run can be cancelled only once "
             "that is known not to be done"
         )
-    if run.state is State.COMPLETED:
+    if run.state is State.COMPLETED or run.progress.ended:
         raise Refused("the run has already completed")
     draft.note("cancelled", detail=event.reason)
     draft.progress.failure = Failure(None, "cancelled" + (event.reason and f": {event.reason}"))
+    if run.plan.flow:
+        choreography.moved(draft)
     for operation in draft.edit_live():
         if operation.hold and operation.hold.cause in _PASSING:
             _release(draft, operation)
@@ -46,6 +49,8 @@ def retry(draft: Draft, event: Renew) -> None:
     if not run.holds and not failed_hooks:
         raise Refused(f"the run is {run.state}; only a run in manual_intervention can be retried")
     draft.note("retried", detail=event.reason)
+    if run.plan.flow:
+        choreography.moved(draft)
     for name in (*run.holds, *failed_hooks):
         operation = draft.edit(name)
         # No rule can count two effects that are both in doubt, or take back a done one.
@@ -69,17 +74,22 @@ def resolve(draft: Draft, event: Resolve) -> None:
         raise Refused(f"the run has not begun an operation {name!r}; it has: {begun}")
     operation = draft.edit(name)
     cause = operation.hold and operation.hold.cause
-    if not cause and not (operation.phase is Phase.OPEN and operation.having(Standing.UNKNOWN)):
+    if cause is Cause.STALLED:
+        raise Refused("a stalled flow can be retried or cancelled, but has nothing to resolve")
+    unanswered = any(
+        each.accepted or each.standing is Standing.UNKNOWN for each in operation.in_doubt
+    )
+    if not cause and not (operation.phase is Phase.OPEN and unanswered):
         raise Refused(f"{name} is {operation.phase}; only a parked or unknown one can be resolved")
     draft.note(f"resolved_{answer.outcome}", name, len(operation.attempts) or None, event.reason)
     if answer.outcome is Outcome.DONE:
-        operation.hold, operation.accepted = None, cause is Cause.PIVOT
+        operation.hold, operation.tolerated = None, cause is Cause.PIVOT
         finish(draft, operation, answer, operation.key)
     else:
         _check_denial(draft, operation, answer.outcome)
         judge_not_done(operation)
         _renew(draft, operation)
-        operation.result = operation.lookup = None
+        operation.result, operation.lookup, operation.emits = None, None, ""
         operation.rejection = answer.reason if answer.outcome is Outcome.REJECTED else None
         operation.key += answer.new_key
 

@@ -1,12 +1,12 @@
 """What is known about a run. Times are seconds since the epoch on the database's clock."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from math import inf
 
-from sagas.core.plan import Plan
+from sagas.core.plan import Plan, Subscription
 
 
 class State(StrEnum):
@@ -47,6 +47,7 @@ class Cause(StrEnum):
     STRANDED = auto()  # no worker takes it
     FAILED = auto()  # it must succeed, and did not
     PIVOT = auto()  # the pivot succeeded after unwinding began
+    STALLED = auto()  # a flow stood still past its deadline
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,12 @@ class Attempt(Claim):
     settle: float
     key_ttl: float | None = None  # None unless it was sent as idempotent
     atomic: bool = False
+    guarded: bool = False  # by the barrier of the service that runs it
     standing: Standing = Standing.RUNNING
     reported: bool = False
     stopped_at: float | None = None
+    accepted: bool = False  # its handler has returned, and a reply is to follow
+    answered: bool = False  # by a reply or a barrier, so an error that it reports is no news
 
 
 @dataclass
@@ -124,7 +128,11 @@ class Operation:
     asked_at: float = 0
     lookup_at: float = 0
 
-    accepted: bool = False  # an operator lets this late pivot stand while the run unwinds
+    tolerated: bool = False  # an operator lets this late pivot stand while the run unwinds
+    heard: tuple[str, ...] = ()  # the inbox: ids of replies, and of claims that were given up
+
+    event: int | None = None  # in a flow, the one that was delivered
+    emits: str = ""  # the event that the result is
 
     def copy(self) -> "Operation":
         twin = copy(self)
@@ -166,14 +174,30 @@ class Operation:
         return sent[0].claimed_at + min(attempt.key_ttl or 0 for attempt in sent)
 
 
+@dataclass(frozen=True)
+class Emitted:
+    """An event of a flow. The input starts it; any other is the doing of `source`."""
+
+    name: str
+    source: str = ""
+    # It came once the flow's end was decided, so its subscribers must succeed and are not undone.
+    final: bool = False
+
+
 @dataclass
 class Progress:
-    """The part of a run that is not an operation. Its size does not grow with the plan."""
+    """The part of a run that is not an operation. In a saga it does not grow with the plan."""
 
     cursor: int = 0  # the step being done or, when unwinding, undone
     failure: Failure | None = None  # set for good when unwinding begins
     live: tuple[str, ...] = ()  # operations that are open, held or have an attempt not stopped
     arrivals: int = 0  # times the run came to rest, which keeps hook operations apart
+
+    events: tuple[Emitted, ...] = ()
+    trail: tuple[str, ...] = ()  # the deliveries that a failure undoes, in the order they began
+    joined: tuple[Subscription, ...] = ()  # subscribers that came after the start
+    moved_at: float = 0
+    ended: bool = False  # the flow's last event is out
 
 
 @dataclass
@@ -193,9 +217,21 @@ class RunState:
     @property
     def past_pivot(self) -> bool:
         pivot = self.plan.pivot
-        if pivot is None or self.unwinding:
+        if self.unwinding:
             return False
-        return self.plan.positions[pivot.name] < self.progress.cursor
+        return (
+            self.plan.positions[pivot.name] < self.progress.cursor if pivot else self.progress.ended
+        )
+
+    @property
+    def actions(self) -> Sequence[str]:
+        """What a failure undoes, last first. The cursor counts these."""
+        return self.progress.trail if self.plan.flow else self.plan.names
+
+    def position(self, operation: str) -> int | None:
+        if not self.plan.flow:
+            return self.plan.positions.get(operation)
+        return self.progress.trail.index(operation) if operation in self.progress.trail else None
 
     def live(self) -> Iterator[Operation]:
         return (self.operations[name] for name in self.progress.live)

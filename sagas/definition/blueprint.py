@@ -1,22 +1,23 @@
-"""A saga as defined: its steps in order, and where each handler's arguments come from."""
+"""What sagas and flows have in common as definitions: an input, steps and `on` handlers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, Unpack, overload
+from typing import Any, Literal, Unpack
 
 from pydantic import BaseModel
 
 from sagas.core.errors import DefinitionError
-from sagas.core.plan import COMPENSATE, HOOK, Plan, StepPlan
+from sagas.core.events import Answer, Outcome
+from sagas.core.plan import COMPENSATE, HOOK, Plan, Policy, handler_of
 from sagas.core.state import RESTING, State
+from sagas.definition.codec import Storage
+from sagas.definition.fields import Fields
 from sagas.definition.handlers import Handler
 from sagas.definition.inputs import InputModel
 from sagas.definition.names import checked_name, importing_module, suggestion
-from sagas.definition.options import HookOptions, StepOptions
-from sagas.definition.secrets import MARKER
-from sagas.definition.steps import F, Operation, P, R, Step, StepDecorator
-
-AnyStep = TypeVar("AnyStep", bound=Step[..., Any])
+from sagas.definition.options import HookOptions
+from sagas.definition.steps import F, Operation, Step
 
 
 @dataclass(frozen=True)
@@ -32,42 +33,27 @@ class Placed:
             yield self.operation.reconciler
 
 
-class Blueprint:
-    def __init__(self, name: str, *, input: type[BaseModel], key: str | tuple[str, ...]) -> None:
+class Blueprint(ABC):
+    def __init__(
+        self, name: str, input: type[BaseModel], key: str | tuple[str, ...], publish: Sequence[str]
+    ) -> None:
         self.name = checked_name("saga", name)
         self.input = InputModel(name, input, key)
         self.module = importing_module()
         self.steps: dict[str, Step[..., Any]] = {}  # retired ones too
         self.operations: dict[str, Placed] = {}
-        self._order: dict[str, int] = {}
+        self.publish = (publish,) if isinstance(publish, str) else tuple(publish)
         self._started = False
 
     def __repr__(self) -> str:
-        return f"<Saga {self.name}>"
+        return f"<{type(self).__name__} {self.name}>"
 
-    @overload
-    def step(self, function: Callable[P, R], /) -> Step[P, R]: ...
-    @overload
-    def step(self, /, **options: Unpack[StepOptions]) -> StepDecorator: ...
-    def step(self, function: Any = None, /, **options: Unpack[StepOptions]) -> Any:
-        """Declares a step and adds it after the ones so far."""
-        if function is None:
-            return lambda function: self.add(Step(function, options))
-        return self.add(Step(function, options))
+    @abstractmethod
+    def plan(self) -> Plan: ...
 
-    def add(
-        self, step: AnyStep, *, name: str | None = None, bind: Mapping[str, str] | None = None
-    ) -> AnyStep:
-        """Adds a step made with `@sagas.step` after the ones so far."""
-        self._place(step, name, bind or {}, retired=False)
-        return step
-
-    def retire(
-        self, step: AnyStep, *, name: str | None = None, bind: Mapping[str, str] | None = None
-    ) -> AnyStep:
-        """Keeps a step's handlers for runs in flight. New runs do not have it."""
-        self._place(step, name, bind or {}, retired=True)
-        return step
+    def trigger(self, operation: str) -> Fields | None:
+        """In a flow, the event whose fields this operation may name."""
+        return None
 
     def on(
         self,
@@ -86,24 +72,23 @@ class Blueprint:
             name = f"{HOOK}{state}.{checked_name('handler', hook.operation.handler.name)}"
             if name in self.operations:
                 raise DefinitionError(f"{self.name} already has a handler {name}")
-            self._check_parameters(name, hook, len(self._order), all_done=state == State.COMPLETED)
+            self._check_hook(name, hook, State(state))
             self.operations[name] = hook
             return function
 
         return declare
 
-    def plan(self) -> Plan:
-        steps = tuple(
-            StepPlan(name, self.steps[name].pivot, self.steps[name].best_effort)
-            for name in self._order
-        )
-        policies = {name: each.operation.effective_policy for name, each in self.operations.items()}
-        return Plan(self.name, steps, policies)
-
     @property
     def holds_secrets(self) -> bool:
         codecs = [self.input.codec, *(step.codec for step in self.steps.values())]
-        return any(MARKER in repr(codec.schema) for codec in codecs)
+        return any(codec.holds_secrets for codec in codecs)
+
+    def done(
+        self, operation: str, value: object, storage: Storage, as_json: bool = False
+    ) -> Answer:
+        # Nothing can name the result of a compensation or a hook, so none is kept.
+        step = self.steps.get(handler_of(operation))
+        return step.done(value, storage, as_json) if step else Answer(Outcome.DONE, value="null")
 
     def freeze(self) -> None:
         self._started = True
@@ -118,82 +103,54 @@ class Blueprint:
             )
         return names[0]
 
-    def _place(
-        self, step: Step[..., Any], name: str | None, bind: Mapping[str, str], retired: bool
+    def _policies(self) -> dict[str, Policy]:
+        return {name: each.operation.effective_policy for name, each in self.operations.items()}
+
+    def _published(self) -> tuple[str, ...]:
+        for name in self.publish:
+            if name not in self.input.fields and name not in self.steps:
+                raise DefinitionError(
+                    f"{self.name} publishes {name!r}, which is neither an input field nor a step. "
+                    + suggestion(name, [*self.input.fields, *self.steps])
+                )
+            is_field = name in self.input.fields
+            if self.input.is_secret(name) if is_field else self.steps[name].codec.holds_secrets:
+                raise DefinitionError(f"{self.name} cannot publish {name!r}, which holds a secret")
+        return self.publish
+
+    def _keep(
+        self,
+        step: Step[..., Any],
+        name: str,
+        bind: Mapping[str, str],
+        check: Callable[[str, Placed], None],
     ) -> None:
-        self._check_open()
-        if not isinstance(step, Step):
-            raise DefinitionError(f"{step!r} is not a step; decorate it with @sagas.step")
-        name = checked_name("step", step.name if name is None else name)
-        if retired and self.steps.get(name) is step and name == next(reversed(self._order), None):
-            del self._order[name]  # @saga.retire on top of @saga.step
-            return
-        if name in self.steps:
-            raise DefinitionError(
-                f"{self.name} already has a step {name!r}; give this one another name=, or, to "
-                "retire it, declare it with @sagas.step"
-            )
+        """Also whatever is attached to the step later."""
 
         def place() -> None:
             self._check_not_started()
             parts = {name: Placed(step, bind)}
             if step.compensation:
                 parts[name + COMPENSATE] = Placed(step.compensation, bind)
-            # A retired step runs on plans that are no longer in the code, so it is bound late.
-            for label, part in {} if retired else parts.items():
-                self._check_parameters(label, part, self._order.get(name, len(self._order)))
+            for label, part in parts.items():
+                check(label, part)
             self.operations |= parts
 
-        operations = filter(None, (step, step.compensation))
-        taken = {p for each in operations for h in Placed(each).handlers() for p in h.parameters}
-        for parameter in bind.keys() - taken:
-            raise DefinitionError(
-                f"{self.name}.{name}: bind names {parameter!r}, which is not one of its "
-                f"parameters. {suggestion(parameter, taken)}"
-            )
         place()
         step.watchers.append(place)
         self.steps[name] = step
-        if not retired:
-            self._order[name] = len(self._order)
 
-    def _check_parameters(
-        self, label: str, placed: Placed, earlier: int, all_done: bool = True
-    ) -> None:
-        reserved = {"ctx": "the context"}
-        if label.endswith(COMPENSATE):
-            reserved["result"] = "the result to undo"
-        for handler in placed.handlers():
-            for parameter in handler.parameters:
-                source = placed.bind.get(parameter, parameter)
-                where = f"{self.name}.{label}: {handler.name} names {source!r}"
-                is_result = self._order.get(source, earlier) < earlier
-                matches = [reserved[source]] if source in reserved else []
-                matches += ["an input field"] if source in self.input.fields else []
-                matches += ["an earlier step"] if is_result else []
-                if not matches:
-                    known = [*reserved, *self.input.fields, *list(self._order)[:earlier]]
-                    raise DefinitionError(
-                        f"{where}, which is neither an input field nor an earlier step. "
-                        + suggestion(source, known)
-                    )
-                if len(matches) > 1:
-                    raise DefinitionError(f"{where}, which is {' and '.join(matches)}; rename one")
-                may_be_missing = is_result and (self.steps[source].best_effort or not all_done)
-                if may_be_missing and not handler.accepts_none(parameter):
-                    raise DefinitionError(
-                        f"{where}, a result that may be missing; annotate it to accept None"
-                    )
+    @abstractmethod
+    def _check_hook(self, name: str, hook: Placed, state: State) -> None: ...
 
     def _check_open(self) -> None:
         self._check_not_started()
-        if importing_module() != self.module:
-            raise DefinitionError(
-                f"{self.name} can be changed only in the module that created it, {self.module}: "
-                "import order must not change a plan. Declare the step with @sagas.step and add "
-                "it there"
-            )
 
     def _check_not_started(self) -> None:
         if self._started:
             raise DefinitionError(f"{self.name} cannot be changed after its first start")
+
+
+def reserved_names(operation: str) -> dict[str, str]:
+    undoes = {"result": "the result to undo"} if operation.endswith(COMPENSATE) else {}
+    return {"ctx": "the context", **undoes}

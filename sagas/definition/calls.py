@@ -1,98 +1,75 @@
-"""Calls a handler with what it names, and turns whatever comes of that into an answer."""
+"""Calls a handler, and turns whatever comes of that into an answer."""
 
 import inspect
 from asyncio import CancelledError
-from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from traceback import extract_tb
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pydantic_core import from_json
-
-from sagas.core import keys
 from sagas.core.errors import InvalidInput, SagaError
 from sagas.core.events import Answer, Outcome
-from sagas.core.plan import COMPENSATE, handler_of, step_of
-from sagas.core.state import Attempt, Claim, Phase, RunState
+from sagas.core.state import Attempt, Claim, RunState
+from sagas.definition.arguments import Arguments, context_of
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.codec import Storage
 from sagas.definition.context import Context
-from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain, Unknown
+from sagas.definition.handlers import Handler
+from sagas.definition.outcomes import Accepted, Done, NotDone, Rejected, TryAgain, Unknown
 from sagas.definition.secrets import scrubbed
-
-if TYPE_CHECKING:
-    from sqlalchemy import Connection
 
 MAX_REASON = 1000
 
 
+@dataclass(kw_only=True)
 class Call:
-    """One claim's call. Making it binds the arguments, and raises if they cannot be bound."""
+    handler: Handler
+    arguments: dict[str, Any]
+    contexts: Sequence[str]  # the parameters that take the context
+    context: Callable[[], Context]
+    done: Callable[[object], Answer]  # validates and encodes a result
+    meanings: Mapping[type, str]
+    lookup: bool
+    secrets: list[Any] = field(default_factory=list)  # among the arguments
+    error: BaseException | None = None
 
-    def __init__(
-        self, saga: Blueprint, storage: Storage, run: RunState, input: str, name: str, claim: Claim
-    ) -> None:
-        self._saga, self._storage, self._run = saga, storage, run
-        self._name, self._claim = name, claim
-        self._lookup = not isinstance(claim, Attempt)
-        self._secrets: list[Any] = []
-        placed = saga.operations[handler_of(name)]
-        self._operation = placed.operation
-        handler = placed.operation.reconciler if self._lookup else placed.operation.handler
-        assert handler, "a worker takes only lookups whose reconciler it has"
-        self._handler = handler
-        self._sources = {each: placed.bind.get(each, each) for each in handler.parameters}
-        needs_input = saga.input.fields & self._sources.values()
-        self._input = from_json(input) if needs_input else {}
-        self._arguments = {
-            parameter: self._argument(parameter, source)
-            for parameter, source in self._sources.items()
-            if source != "ctx"
-        }
-        self.error: BaseException | None = None
-
-    def __call__(
-        self, finish: Callable[[Awaitable[Any]], Any], connection: "Connection | None" = None
-    ) -> Answer:
+    def __call__(self, finish: Callable[[Awaitable[Any]], Any], connection: Any = None) -> Answer:
         """`finish` runs a coroutine to its end."""
-        for parameter, source in self._sources.items():
-            if source == "ctx":
-                self._arguments[parameter] = self._context(connection)
+        for parameter in self.contexts:
+            context = self.context()
+            self.arguments[parameter] = (
+                context if connection is None else replace(context, _connection=connection)
+            )
         try:
-            said = self._handler.function(**self._arguments)
+            said = self.handler.function(**self.arguments)
             if inspect.isawaitable(said):
                 said = finish(said)
         except (Exception, CancelledError) as error:
             said = error
-        return self._answer(said)
+        answer = self._answer(said)
+        if answer.reason:
+            return replace(answer, reason=clipped(scrubbed(answer.reason, self.secrets)))
+        return answer
 
     def _answer(self, said: object) -> Answer:
-        match said:
-            case Rejected():
-                return Answer(Outcome.REJECTED, self._text(said.reason))
-            case TryAgain():
-                return Answer(Outcome.TRY_AGAIN, "TryAgain", after=said.after)
-            case Unknown():
-                return Answer(Outcome.UNKNOWN, self._text(said.reason))
-            case NotDone():
-                return Answer(Outcome.NOT_DONE, "NotDone")
-            case BaseException():
-                return self._classified(said)
-            case Done():
-                said = said.value
-            case _ if self._lookup:
-                kind = type(said).__name__
-                return Answer(Outcome.UNKNOWN, f"the reconciler gave a {kind}, not Done or NotDone")
+        if isinstance(said, Accepted) and not self.lookup:
+            return Answer(Outcome.ACCEPTED, after=said.within)
+        if answer := _other_than_done(said):
+            return answer
+        if isinstance(said, BaseException):
+            return self._classified(said)
+        if self.lookup and not isinstance(said, Done):
+            kind = type(said).__name__
+            return Answer(Outcome.UNKNOWN, f"the reconciler gave a {kind}, not Done or NotDone")
         try:
-            return Answer(
-                Outcome.DONE, value=encode_result(self._saga, self._name, said, self._storage)
-            )
+            return self.done(said.value if isinstance(said, Done) else said)
         except Exception as error:
             return Answer(Outcome.DONE, describe(error))
 
     def _classified(self, error: BaseException) -> Answer:
-        meanings = {} if self._lookup else self._operation.meanings
+        meanings = {} if self.lookup else self.meanings
         listed = next((meanings[kind] for kind in type(error).__mro__ if kind in meanings), None)
         if listed:
             outcome = Outcome.REJECTED if listed == "rejects" else Outcome.TRY_AGAIN
@@ -100,51 +77,48 @@ class Call:
         self.error = error
         frames = extract_tb(error.__traceback__)[1:]
         if isinstance(error, SagaError):
-            return Answer(Outcome.UNKNOWN, self._text(str(error)))
+            return Answer(Outcome.UNKNOWN, str(error))
         place = f" at {Path(frames[0].filename).name}:{frames[0].lineno}" if frames else ""
         return Answer(Outcome.UNKNOWN, type(error).__name__ + place)
 
-    def _text(self, reason: str) -> str:
-        return clipped(scrubbed(reason, self._secrets))
 
-    def _argument(self, parameter: str, source: str) -> Any:
-        keyring = self._storage.keyring
-        undoes = source == "result" and self._name.endswith(COMPENSATE)
-        if not undoes and source in self._saga.input.fields:
-            return self._saga.input.field(self._input, source, keyring, self._secrets)
-        step = step_of(self._name) if undoes else source
-        operation = self._run.operations.get(step)
-        if operation and operation.phase is Phase.DONE and operation.result is not None:
-            if step not in self._saga.steps:
-                raise InvalidInput(f"the step {step} is no longer defined; retire it instead")
-            return self._saga.steps[step].codec.decode(operation.result, keyring, self._secrets)
-        if self._handler.accepts_none(parameter):
-            return None
-        raise InvalidInput(f"{self._handler.name} names {source!r}, which this run does not have")
-
-    def _context(self, connection: "Connection | None") -> Context:
-        run, name, claim = self._run, self._name, self._claim
-        action = run.operations[step_of(name) if name.endswith(COMPENSATE) else name]
-        return Context(
-            run_id=run.id,
-            step=step_of(name),
-            attempt=len(run.operations[name].attempts) if self._lookup else claim.number,
-            command_key=keys.command_key(run.id, name, claim.number, self._lookup),
-            idempotency_key=keys.idempotency_key(run.id, name, claim.key),
-            action_key=keys.idempotency_key(run.id, action.name, action.key),
-            deadline=datetime.fromtimestamp(claim.deadline, UTC),
-            _connection=connection,
-        )
+def bound_call(
+    saga: Blueprint, storage: Storage, run: RunState, input: str, name: str, claim: Claim
+) -> Call:
+    """One claim's call in this process. Raises if its arguments cannot be bound."""
+    lookup, secrets = not isinstance(claim, Attempt), list[Any]()
+    arguments = Arguments(saga, run, input, name, lookup)
+    return Call(
+        handler=arguments.handler,
+        arguments=arguments.values(storage.keyring, secrets),
+        contexts=arguments.contexts,
+        context=partial(context_of, run, name, claim),
+        done=lambda value: saga.done(name, value, storage),
+        meanings=arguments.operation.meanings,
+        lookup=lookup,
+        secrets=secrets,
+    )
 
 
-def encode_result(
-    saga: Blueprint, operation: str, value: object, storage: Storage, as_json: bool = False
-) -> str:
-    # Nothing can name the result of a compensation or a hook, so none is kept.
-    if operation not in saga.steps:
-        return "null"
-    codec = saga.steps[operation].codec
-    return codec.encode(codec.validate(value, storage, as_json), storage)
+def stated(outcome: object, done: Callable[[object], Answer]) -> Answer:
+    """An outcome that an operator or a webhook gives. A result that does not fit raises."""
+    answer = done(outcome.value) if isinstance(outcome, Done) else _other_than_done(outcome)
+    if answer is None:
+        raise InvalidInput("the outcome must be Done(result), NotDone() or Rejected(reason)")
+    return replace(answer, reason=clipped(answer.reason))
+
+
+def _other_than_done(said: object) -> Answer | None:
+    match said:
+        case Rejected():
+            return Answer(Outcome.REJECTED, said.reason)
+        case TryAgain():
+            return Answer(Outcome.TRY_AGAIN, "TryAgain", after=said.after)
+        case Unknown():
+            return Answer(Outcome.UNKNOWN, said.reason)
+        case NotDone():
+            return Answer(Outcome.NOT_DONE, "NotDone", new_key=bool(said.new_key))
+    return None
 
 
 def describe(error: BaseException) -> str:

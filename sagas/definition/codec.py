@@ -85,13 +85,21 @@ class Codec:
         # Without the private flag, a model's class lends its own validator, rules and all.
         return SchemaValidator(cast(CoreSchema, schema), CONFIG, _use_prebuilt=False)
 
+    @staticmethod
+    def writer_for(schema: Schema) -> SchemaSerializer:
+        return SchemaSerializer(cast(CoreSchema, schema), CONFIG, _use_prebuilt=False)
+
+    @property
+    def holds_secrets(self) -> bool:
+        return MARKER in repr(self.schema)
+
     @cached_property
     def _reader(self) -> SchemaValidator:
         return self.reader_for(self.schema)
 
     @cached_property
     def _writer(self) -> SchemaSerializer:
-        return SchemaSerializer(cast(CoreSchema, self.schema), CONFIG, _use_prebuilt=False)
+        return self.writer_for(self.schema)
 
     def _plain(self, value: object) -> bytes | None:
         try:

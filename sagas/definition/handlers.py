@@ -6,7 +6,7 @@ from types import SimpleNamespace, UnionType
 from typing import Any, Literal, Never, NoReturn, Union, get_args, get_origin, get_type_hints
 
 from sagas.core.errors import DefinitionError
-from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain, Unknown
+from sagas.definition.outcomes import Accepted, Done, NotDone, Rejected, TryAgain, Unknown
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -33,8 +33,15 @@ class Handler:
         return annotation is not inspect.Parameter.empty and any(
             each in (Any, object, type(None))
             or (get_origin(each) is Literal and None in get_args(each))
-            for each in _alternatives(self._resolve(annotation, extras=False))
+            for each in alternatives(self._resolve(annotation, extras=False))
         )
+
+    def annotation(self, parameter: str) -> Any:
+        annotation = self._signature.parameters[parameter].annotation
+        return Any if annotation is inspect.Parameter.empty else self._resolve(annotation, True)
+
+    def has_default(self, parameter: str) -> bool:
+        return self._signature.parameters[parameter].default is not inspect.Parameter.empty
 
     def result_type(self) -> Any:
         """The return annotation without the outcomes, which are not results."""
@@ -42,8 +49,8 @@ class Handler:
             return Any
         results = [
             get_args(each)[0] if get_origin(each) is Done else each
-            for each in _alternatives(self._resolve(self._signature.return_annotation, extras=True))
-            if each not in (Rejected, TryAgain, Unknown, NotDone, NoReturn, Never)
+            for each in alternatives(self._resolve(self._signature.return_annotation, extras=True))
+            if each not in (Accepted, Rejected, TryAgain, Unknown, NotDone, NoReturn, Never)
         ]
         return Union[tuple(results)] if results and Done not in results else Any  # noqa: UP007
 
@@ -60,5 +67,5 @@ class Handler:
             ) from None
 
 
-def _alternatives(annotation: Any) -> tuple[Any, ...]:
+def alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)

@@ -9,20 +9,19 @@ from typing import Any
 from uuid import UUID
 
 from pydantic import BaseModel
-from pydantic_core import SchemaValidator
 
 from sagas.core.errors import DefinitionError, InvalidInput
-from sagas.definition.codec import Codec, Storage
+from sagas.definition.codec import Storage
+from sagas.definition.fields import Fields
 from sagas.definition.limits import check_shape
 from sagas.definition.names import suggestion
-from sagas.definition.secrets import MARKER, Keyring
-from sagas.definition.stored_schema import Schema
+from sagas.definition.secrets import Keyring
 
 MAX_KEY_BYTES = 512
 
 
 @dataclass(frozen=True)
-class Accepted:
+class ValidInput:
     """An input that has been validated and encoded."""
 
     key: str
@@ -31,15 +30,9 @@ class Accepted:
     generated: list[str]  # paths of the default_factory fields that the caller did not set
 
 
-class InputModel:
+class InputModel(Fields):
     def __init__(self, saga: str, model: type[BaseModel], key: str | tuple[str, ...]) -> None:
-        if not (isinstance(model, type) and issubclass(model, BaseModel)):
-            raise DefinitionError(f"{saga}: input must be a pydantic model class, not {model!r}")
-        self.model = model
-        self.codec = Codec(model, f"the input of {saga}")
-        self._schemas = _field_schemas(self.codec.schema)
-        self._readers: dict[str, SchemaValidator] = {}
-        self.fields = self._schemas.keys()
+        super().__init__(model, f"the input of {saga}")
         self.key = tuple(key) if isinstance(key, tuple | list) else (key,)
         for name in self.key or ("",):
             if name not in self.fields:
@@ -47,10 +40,10 @@ class InputModel:
                     f"{saga}: the key {name!r} is not a field of {model.__name__}. "
                     + suggestion(str(name), self.fields)
                 )
-            if MARKER in repr(self._schemas[name]["schema"]):
+            if self.is_secret(name):
                 raise DefinitionError(f"{saga}: the key {name!r} is a secret, and keys are shown")
 
-    def accept(self, raw: object, storage: Storage, as_json: bool = False) -> Accepted:
+    def accept(self, raw: object, storage: Storage, as_json: bool = False) -> ValidInput:
         value: BaseModel
         if isinstance(raw, self.model):  # validated when it was made
             check_shape(raw, storage.max_bytes, self.codec.label)
@@ -59,7 +52,7 @@ class InputModel:
             value = self.codec.validate(raw, storage, as_json)
         stored = self.codec.encode(value, storage)
         key = self.key_text(tuple(getattr(value, name) for name in self.key))
-        return Accepted(key, value, stored, list(_generated(value, "")))
+        return ValidInput(key, value, stored, list(_generated(value, "")))
 
     def key_text(self, key: object) -> str:
         values = key if isinstance(key, tuple) else (key,)
@@ -73,7 +66,7 @@ class InputModel:
         return text
 
     def differences(
-        self, new: Accepted, stored: str, generated: list[str], keyring: Keyring
+        self, new: ValidInput, stored: str, generated: list[str], keyring: Keyring
     ) -> list[str]:
         """The fields in which a repeated start differs from the run's input."""
         if new.stored == stored:
@@ -97,43 +90,6 @@ class InputModel:
         }:
             different.append("its extra fields")
         return different
-
-    def field(
-        self, data: dict[str, Any], name: str, keyring: Keyring, seen: list[Any] | None = None
-    ) -> Any:
-        """Restores one field, so that a handler opens no secret that it did not name."""
-        if name not in data:
-            return self._default(name)
-        if name not in self._readers:
-            self._readers[name] = Codec.reader_for(self._schemas[name])
-        try:
-            return self.codec.read(self._readers[name], keyring.unseal(data[name], seen))
-        except InvalidInput:
-            raise InvalidInput(f"the stored input field {name} no longer fits its type") from None
-
-    def _default(self, name: str) -> Any:
-        info = self.model.model_fields[name]
-        if not info.is_required() and not info.default_factory_takes_validated_data:
-            default = info.get_default(call_default_factory=True)
-            # A factory may make an empty list, but an id or a time would differ between attempts.
-            if not (info.default_factory and default):
-                return default
-        raise InvalidInput(f"the run was started without the input field {name}")
-
-
-def _field_schemas(schema: Schema) -> dict[str, Schema]:
-    definitions = schema.get("definitions", [])
-    while schema["type"] != "model-fields":
-        if schema["type"] == "definition-ref":
-            schema = next(each for each in definitions if each["ref"] == schema["schema_ref"])
-        elif schema.get("root_model") or "schema" not in schema:
-            raise DefinitionError("a saga's input must be a model with named fields")
-        else:
-            schema = schema["schema"]
-    return {
-        name: {"type": "definitions", "schema": field["schema"], "definitions": definitions}
-        for name, field in schema["fields"].items()
-    }
 
 
 def _key_part(value: object, label: str) -> str:

@@ -18,6 +18,20 @@ def checked_name(kind: str, name: object) -> str:
     return name
 
 
+def checked_remote_name(name: object) -> str:
+    parts = name.split(".") if isinstance(name, str) else []
+    if not 2 <= len(parts) <= 3 or parts[0] == "sagas" or not all(map(_NAME.fullmatch, parts)):
+        raise DefinitionError(
+            f"{name!r} cannot name a command: use its service, a dot and what it does, such as "
+            "'billing.charge'"
+        )
+    return str(name)
+
+
+def service_of(remote: str) -> str:
+    return remote.partition(".")[0]
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     choices = sorted(set(known))
     if nearest := get_close_matches(name, choices, n=1):

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from json import JSONDecodeError
 from typing import Any, Literal, TypedDict, get_type_hints
 
+from pydantic import BaseModel
+
 from sagas.core.errors import DefinitionError
 from sagas.core.plan import Policy
 from sagas.definition.durations import LONGEST, Duration, seconds
-from sagas.definition.names import suggestion
+from sagas.definition.names import checked_remote_name, suggestion
 
-Role = Literal["action", "compensation", "hook"]
+Role = Literal["action", "compensation", "hook", "subscriber", "participant"]
 ExceptionTypes = type[Exception] | Sequence[type[Exception]]
 
 HOUR = 3600
@@ -55,10 +57,14 @@ class HookOptions(TypedDict, total=False):
     retry: Retry
 
 
-class OperationOptions(HookOptions, total=False):
-    settle: Duration
+class MeaningOptions(TypedDict, total=False):
     rejects: ExceptionTypes
     try_again: ExceptionTypes
+
+
+class OperationOptions(HookOptions, MeaningOptions, total=False):
+    remote: str
+    settle: Duration
     idempotent: bool
     key_ttl: Duration
     atomic: bool
@@ -70,7 +76,15 @@ class StepOptions(OperationOptions, total=False):
     best_effort: bool
 
 
+class SubscriberOptions(OperationOptions, total=False):
+    name: str
+    best_effort: bool
+    failure: type[BaseModel]
+
+
 _ALLOWED = {
+    "subscriber": get_type_hints(SubscriberOptions),
+    "participant": get_type_hints(MeaningOptions),
     "action": get_type_hints(StepOptions),
     "compensation": get_type_hints(OperationOptions),
     "hook": get_type_hints(HookOptions),
@@ -85,11 +99,18 @@ def check_names(role: Role, options: Mapping[str, Any]) -> None:
             raise DefinitionError(f"{name} must be True or False, not {value!r}")
     if options.get("pivot") and options.get("best_effort"):
         raise DefinitionError("a best_effort step cannot be a pivot")
+    if "remote" in options:
+        checked_remote_name(options["remote"])
+        if not options.get("queue"):
+            raise DefinitionError("a remote operation must name its service's queue=")
+        for name in options.keys() & {"atomic", "rejects", "try_again"}:
+            instead = "a barrier" if name == "atomic" else name
+            raise DefinitionError(f"a stub takes no {name}; give its participant {instead}")
 
 
 def policy_from(role: Role, options: Mapping[str, Any]) -> Policy:
     """An empty queue stands for the one that Celery routes the task to."""
-    retry = options.get("retry", Retry(5 if role == "action" else 20))
+    retry = options.get("retry", Retry(20 if role in ("compensation", "hook") else 5))
     if not isinstance(retry, Retry):
         raise DefinitionError(f"retry must be a sagas.Retry, such as Retry(attempts=3): {retry!r}")
     queue = options.get("queue")
@@ -108,6 +129,7 @@ def policy_from(role: Role, options: Mapping[str, Any]) -> Policy:
         atomic=options.get("atomic", False),
         reconciled=False,
         patience=7 * 24 * HOUR if hook else HOUR,
+        remote=options.get("remote", ""),
     )
 
 

@@ -51,3 +51,13 @@ class Unknown(Exception):
     def __init__(self, reason: object = "the handler could not tell") -> None:
         super().__init__(reason)
         self.reason = str(reason)
+
+
+class Accepted:
+    """The provider has the request, and its answer will come through `sagas.reply`."""
+
+    def __init__(self, within: Duration) -> None:
+        self.within = seconds("within", within, least=0.01)
+
+    def __repr__(self) -> str:
+        return f"Accepted(within={self.within:g})"

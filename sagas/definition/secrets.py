@@ -15,12 +15,13 @@ MASK = "**********"
 class Keyring:
     """Encrypts with the first key and decrypts with any."""
 
-    def __init__(self, keys: Sequence[str | bytes]) -> None:
+    def __init__(self, keys: Sequence[str | bytes], setting: str = "saga_secret_keys") -> None:
+        self._setting = setting
         try:
             self._fernet = MultiFernet([Fernet(key) for key in keys]) if keys else None
         except (ValueError, TypeError):
             raise ConfigurationError(
-                "saga_secret_keys must hold Fernet keys, as Fernet.generate_key() makes them"
+                f"{setting} must hold Fernet keys, as Fernet.generate_key() makes them"
             ) from None
 
     @property
@@ -41,6 +42,9 @@ class Keyring:
 
         return _map_secrets(data, reveal)
 
+    def pass_on(self, data: Any, recipient: "Keyring") -> Any:
+        return recipient.seal(self.unseal(data))
+
     def _encrypt(self, plain: Any) -> str:
         return self._keys().encrypt(to_json(plain)).decode()
 
@@ -49,14 +53,14 @@ class Keyring:
             return from_json(self._keys().decrypt(token))
         except InvalidToken:
             raise ConfigurationError(
-                "no key in saga_secret_keys opens a stored secret; put the older key back, "
+                f"no key in {self._setting} opens a stored secret; put the older key back, "
                 "after the newer ones"
             ) from None
 
     def _keys(self) -> MultiFernet:
         if self._fernet is None:
             raise ConfigurationError(
-                "a value holds a secret, so saga_secret_keys must be set: a list of Fernet keys"
+                f"a value holds a secret, so {self._setting} must be set: a list of Fernet keys"
             )
         return self._fernet
 

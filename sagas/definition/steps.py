@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import update_wrapper
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
+from functools import partial, update_wrapper
+from typing import Any, ClassVar, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from sagas.core.errors import DefinitionError
-from sagas.core.plan import Policy
+from sagas.core.events import Answer, Outcome
+from sagas.core.plan import Policy, StepPlan
 from sagas.definition import options as checks
-from sagas.definition.codec import Codec
+from sagas.definition.codec import Codec, Storage
 from sagas.definition.handlers import Handler
-from sagas.definition.names import importing_module
+from sagas.definition.names import checked_remote_name, importing_module
 from sagas.definition.options import OperationOptions, Role, StepOptions
+from sagas.definition.secrets import Keyring
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -37,7 +39,7 @@ class Operation(Generic[P, R]):
         self.watchers: list[Callable[[], None]] = []
         self._function = function
         self._states_settle = "settle" in options
-        self._module = importing_module()
+        self.module = importing_module()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
@@ -48,12 +50,17 @@ class Operation(Generic[P, R]):
     @overload
     def reconcile(self, function: F, /) -> F: ...
     @overload
-    def reconcile(self, /) -> Callable[[F], F]: ...
-    def reconcile(self, function: F | None = None, /) -> F | Callable[[F], F]:
+    def reconcile(self, /, *, remote: str = "") -> Callable[[F], F]: ...
+    def reconcile(self, function: Any = None, /, *, remote: str = "") -> Any:
         """Declares how to ask the provider whether this operation took effect."""
         if function is None:
-            return self.reconcile
+            return partial(self.reconcile, remote=remote)
         name = self.handler.name
+        if bool(remote) != bool(self.policy.remote):
+            need = (
+                "must name its command with remote=" if self.policy.remote else "cannot be remote"
+            )
+            raise DefinitionError(f"the reconciler of {name} runs where {name} does, so it {need}")
         if self.policy.atomic:
             raise DefinitionError(f"{name} is atomic, so it is never unknown: drop its reconciler")
         if not self._states_settle:
@@ -61,6 +68,7 @@ class Operation(Generic[P, R]):
                 f"{name} has a reconciler, so it must state settle=: how long its provider may "
                 "take to finish a request and show it"
             )
+        self.policy = replace(self.policy, remote_lookup=remote and checked_remote_name(remote))
         self._attach("reconciler", Handler(function))
         return function
 
@@ -72,9 +80,9 @@ class Operation(Generic[P, R]):
         name = self.handler.name
         if getattr(self, slot) is not None:
             raise DefinitionError(f"{name} already has a {slot}")
-        if importing_module() != self._module:
+        if importing_module() != self.module:
             raise DefinitionError(
-                f"the {slot} of {name} belongs in its module, {self._module}: import order must "
+                f"the {slot} of {name} belongs in its module, {self.module}: import order must "
                 "not change a plan"
             )
         setattr(self, slot, part)
@@ -93,13 +101,27 @@ class CompensationDecorator(Protocol):
 class Step(Operation[P, R]):
     """An action, and the compensation that undoes it."""
 
-    def __init__(self, function: Callable[P, R], options: StepOptions) -> None:
-        super().__init__(function, "action", options)
-        self.name = options.get("name", self.handler.name)
-        self.pivot = options.get("pivot", False)
-        self.best_effort = options.get("best_effort", False)
+    role: ClassVar[Role] = "action"
+
+    def __init__(self, function: Callable[P, R], options: Mapping[str, Any]) -> None:
+        super().__init__(function, self.role, options)
+        self.name: str = options.get("name", self.handler.name)
+        self.pivot: bool = options.get("pivot", False)
+        self.best_effort: bool = options.get("best_effort", False)
         self.compensation: Operation[..., Any] | None = None
         self.codec = Codec(self.handler.result_type(), f"the result of {self.handler.name}")
+
+    def plan(self, name: str) -> StepPlan:
+        return StepPlan(name, self.pivot, self.best_effort)
+
+    def done(self, value: object, storage: Storage, as_json: bool = False) -> Answer:
+        stored = self.codec.encode(self.codec.validate(value, storage, as_json), storage)
+        return Answer(Outcome.DONE, value=stored)
+
+    def restore(
+        self, stored: str, emits: str, keyring: Keyring, seen: list[Any] | None = None
+    ) -> Any:
+        return self.codec.decode(stored, keyring, seen)
 
     @overload
     def compensate(self, function: Callable[Q, S], /) -> Operation[Q, S]: ...
@@ -109,6 +131,12 @@ class Step(Operation[P, R]):
         """Declares how to undo this step. It inherits only the queue."""
 
         def declare(function: Callable[Q, S]) -> Operation[Q, S]:
+            if self.policy.remote and not options.keys() & {"remote", "queue"}:
+                # Or a stub's empty body would pass for the compensation.
+                raise DefinitionError(
+                    f"{self.name} is remote, so its compensation must name a command with remote=, "
+                    "or a queue= on which to run here"
+                )
             inherited = {"queue": self.policy.queue or None}
             compensation = Operation(function, "compensation", {**inherited, **options})
             compensation.watchers = self.watchers

@@ -1,10 +1,14 @@
-"""The sweep: fires what is due, then sends again what the broker lost. Any number may run."""
+"""The sweep: fires what is due, resends what the broker lost, and publishes lifecycle events.
+
+Any number may run at once.
+"""
 
 from contextlib import suppress
 from time import monotonic
 
 from sagas.core.decide import decide
 from sagas.core.events import Tick
+from sagas.runtime import lifecycle
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed
 from sagas.runtime.logs import log_error
@@ -25,6 +29,8 @@ def sweep(engine: Engine, by: str) -> None:
         pass
     with suppress(BrokerUnavailable):  # the messages stay in the outbox
         _resend_lost(engine)
+        while lifecycle.publish_some(engine) == lifecycle.BATCH and monotonic() < out_of_time:
+            pass
     engine.store.liveness.finish_sweep(by)
 
 
@@ -39,9 +45,11 @@ def _fire_due(engine: Engine) -> int:
     due = _load(engine, ids)
     waiting = any(operation.queued for each in due for operation in each.run.live())
     served = store.liveness.served() if waiting else {}
+    flows = {each.run.plan.saga for each in due if each.run.plan.flow}
+    subscriptions = {flow: [each for _, each in store.subscriptions.of(flow)] for flow in flows}
     # Read after the runs, so that no claim is newer than the leases that it is judged by.
     workers = store.liveness.workers()
-    tick = Tick(workers.leases, served, grace_until=store.liveness.pulse(gap) + settings.lease)
+    tick = Tick(workers.leases, served, store.liveness.pulse(gap) + settings.lease, subscriptions)
     changes = []
     for each in due:
         try:
@@ -81,7 +89,6 @@ def _resend_lost(engine: Engine) -> None:
         return
     workers = engine.store.liveness.workers()
     for queue, oldest in queues:
-        engine.declare(queue)
         empty = engine.publisher.backlog(queue) == 0
         lost = outbox.take_unsent(queue, RESENDS_PER_QUEUE)
         overtaken = workers.reached.get(queue, 0) - settings.lease

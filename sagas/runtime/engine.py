@@ -13,9 +13,9 @@ from celery import Celery
 from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.decide import decide
-from sagas.core.errors import NotFound
+from sagas.core.errors import NotFound, Refused
 from sagas.core.events import Effects, Event, Message
-from sagas.core.plan import Plan
+from sagas.core.plan import Plan, handler_of
 from sagas.core.state import RunState
 from sagas.definition.blueprint import Blueprint
 from sagas.runtime.framework import Framework
@@ -23,6 +23,7 @@ from sagas.runtime.leases import Lease
 from sagas.runtime.links import Committed, Link
 from sagas.runtime.logs import log_transitions
 from sagas.runtime.publisher import Publisher
+from sagas.runtime.remote.commands import compose
 from sagas.runtime.settings import Settings, read_settings
 from sagas.store import schema
 from sagas.store.commits import Change, Commits
@@ -31,6 +32,7 @@ from sagas.store.liveness import Liveness
 from sagas.store.outbox import Outbox
 from sagas.store.reads import Reads, Snapshot
 from sagas.store.records import PlanRecord
+from sagas.store.subscriptions import Subscriptions
 
 Decision = Callable[[RunState, float], tuple[RunState, Effects]]
 
@@ -43,12 +45,14 @@ class Store:
         self.commits = Commits(database, settings.resend_after)
         self.outbox = Outbox(database, settings.resend_after, settings.sweep_interval)
         self.liveness = Liveness(database)
+        self.subscriptions = Subscriptions(database)
 
 
 class Engine:
     """Reads nothing until it is used, so the app may be configured after `install`."""
 
     _publisher: Publisher | None
+    _broadcaster: Publisher | None
     _lease: Lease | None
 
     def __init__(
@@ -90,6 +94,13 @@ class Engine:
             return self._publisher
 
     @property
+    def broadcaster(self) -> Publisher:
+        """For lifecycle events, which the outbox forgets once the broker has them."""
+        with self._lock:
+            self._broadcaster = self._broadcaster or Publisher(self.app, confirms=True)
+            return self._broadcaster
+
+    @property
     def lease(self) -> Lease:
         liveness = self.store.liveness
         with self._lock:
@@ -112,9 +123,28 @@ class Engine:
                 for name, each in plan.policies.items()
             }
             for policy in policies.values():
-                self.declare(policy.queue)
+                if not policy.remote:
+                    self.declare(policy.queue)
             self._plans[saga] = PlanRecord(replace(plan, policies=policies))
         return self._plans[saga]
+
+    def definition(self, run: RunState, operation: str | None = None) -> Blueprint:
+        """The code for a run, and for the result of one of its operations."""
+        saga = self.sagas.get(run.plan.saga)
+        if saga is None:
+            raise NotFound(
+                f"the saga {run.plan.saga} is not defined in this process; import it first"
+            )
+        if operation and (step := run.plan.action(operation)) and step.name not in saga.steps:
+            raise Refused(
+                f"the step {step.name} is not defined in this process; import it or, if it has "
+                "been removed, retire it instead"
+            )
+        return saga
+
+    def has_handler(self, saga: str, operation: str, lookup: bool) -> bool:
+        placed = saga in self.sagas and self.sagas[saga].operations.get(handler_of(operation))
+        return bool(placed and (placed.operation.reconciler or not lookup))
 
     def route(self, task: str) -> str:
         return str(self.app.amqp.router.route({}, task)["queue"].name)
@@ -129,8 +159,12 @@ class Engine:
             return snapshot
         raise NotFound(f"there is no run {run_id}")
 
-    def apply(self, run_id: str, event: Event, link: Link | None = None) -> Snapshot:
+    def apply(
+        self, run_id: str, event: Event, link: Link | None = None, saga: str | None = None
+    ) -> tuple[Snapshot, Effects]:
         def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
+            if saga not in (None, run.plan.saga):
+                raise NotFound(f"{saga} has no run {run_id}")
             return decide(run, event, now)
 
         link = link or Link(self)
@@ -138,7 +172,7 @@ class Engine:
             unsent = not link.hears_of_commit
             snapshot, effects = self.commit(run_id, decision, execute=execute, unsent=unsent)
         link.after_commit([Committed(snapshot.run, effects, snapshot.now)])
-        return snapshot
+        return snapshot, effects
 
     def commit(
         self,
@@ -170,9 +204,14 @@ class Engine:
     def publish(
         self, messages: Sequence[tuple[Message, float]], execute: Execute | None = None
     ) -> None:
-        for queue in {message.queue for message, _ in messages}:
-            self.declare(queue)
-        if messages and (lost := self.publisher.send(messages)):
+        commands: dict[str, str] = {}
+        if remote := [message for message, _ in messages if message.remote]:
+            with suppress(*UNAVAILABLE):
+                commands = compose(self, remote)
+        ready = [each for each in messages if not each[0].remote or each[0].id in commands]
+        lost = [each for each in remote if each.id not in commands]
+        lost += self.publisher.send(ready, commands) if ready else ()
+        if lost:
             with suppress(*UNAVAILABLE):  # unmarked, they are still found, only later
                 self.store.outbox.mark_unsent([message.id for message in lost], execute)
 
@@ -194,4 +233,4 @@ class Engine:
 
     def _forget_threads(self) -> None:
         self._lock = RLock()
-        self._publisher = self._lease = None
+        self._publisher = self._broadcaster = self._lease = None

@@ -7,11 +7,11 @@ from time import monotonic
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from sagas.core.decide import decide
+from sagas.core.decide import decide, ending, held
 from sagas.core.errors import NotFound
 from sagas.core.events import Answer, Effects, Finding, Message, Outcome, Report, Take
 from sagas.core.state import Attempt, Claim, RunState, Standing
-from sagas.definition.calls import Call, describe
+from sagas.definition.calls import Call, bound_call, describe
 from sagas.runtime.engine import Decision, Engine
 from sagas.runtime.host import Host, Leftover
 from sagas.runtime.links import Committed
@@ -37,19 +37,6 @@ class Job:
     @property
     def lookup(self) -> bool:
         return not isinstance(self.claim, Attempt)
-
-
-def held(run: RunState, token: str) -> tuple[str, Claim] | None:
-    for operation in run.live():
-        if claim := operation.claim(token):
-            return operation.name, claim
-    return None
-
-
-def ending(operation: str, claim: Claim, answer: Answer) -> Report | Finding:
-    if isinstance(claim, Attempt):
-        return Report(operation, claim.token, answer)
-    return Finding(operation, claim.token, claim.key, answer)
 
 
 class Delivery:
@@ -105,7 +92,7 @@ class Delivery:
         try:
             saga = engine.sagas[self._saga]
             storage = engine.settings.storage
-            call = Call(saga, storage, snapshot.run, snapshot.input, job.operation, claim)
+            call = bound_call(saga, storage, snapshot.run, snapshot.input, job.operation, claim)
         except Exception as error:
             return Answer(Outcome.UNBOUND, describe(error))
         in_time = snapshot.clock() < claim.deadline and self._fits(
@@ -125,6 +112,8 @@ class Delivery:
             try:
                 with framework.atomic(self._engine) as atomic:
                     answer = call(atomic.finish, atomic.connection)
+                    if answer.outcome is Outcome.ACCEPTED:
+                        answer = Answer(Outcome.UNBOUND, "it is atomic, and returned Accepted")
                     if answer.outcome is not Outcome.DONE:
                         raise _RollBack
                     decision = self._chained(ending(job.operation, job.claim, answer), token)
@@ -159,6 +148,7 @@ class Delivery:
     def _may_run_in_place(self, message: Message) -> bool:
         return (
             message.queue == self._queue
+            and not message.remote
             and message.task in self._engine.app.tasks
             and message.task not in self._host.rate_limited
             and monotonic() - self._began < IN_PLACE_SECONDS

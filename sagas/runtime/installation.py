@@ -4,17 +4,22 @@ from pathlib import Path
 from typing import Any
 
 from celery import Celery, signals
+from celery.utils.text import str_to_list
 
-from sagas.core.errors import ConfigurationError, DefinitionError, SagaError
+from sagas.core.errors import ConfigurationError, DefinitionError
 from sagas.definition.blueprint import Blueprint
 from sagas.runtime import coordinator, folder, tasks
 from sagas.runtime.engine import Engine
 from sagas.runtime.framework import Framework
+from sagas.runtime.logs import fatal
+from sagas.runtime.remote import service
+from sagas.runtime.settings import read_services
 
 _sagas: dict[str, Blueprint] = {}
 _defined_at: dict[str, tuple[Engine | None, str]] = {}
 _engine: Engine | None = None
 _framework = Framework()
+_worker_options: dict[str, Any] = {}
 
 
 def install(app: Celery, *, embedded: str | Path | None = None) -> None:
@@ -52,6 +57,18 @@ def use_framework(framework: Framework) -> bool:
     return _engine is not None
 
 
+def installed_app() -> Celery | None:
+    return _engine and _engine.app
+
+
+def defines(saga: str) -> bool:
+    return _engine is not None and saga in _sagas
+
+
+def framework() -> Framework:
+    return _engine.framework if _engine else _framework
+
+
 def current() -> Engine:
     if _engine is None:
         raise ConfigurationError("no Celery app is installed; call sagas.install(app) first")
@@ -69,17 +86,29 @@ def define(saga: Blueprint, place: str | None) -> None:
 
 
 def _engine_of(app: Celery) -> Engine | None:
-    return _engine if _engine and _engine.app is app else None
+    only_participants = service.served and not _sagas  # then there is no saga database
+    return _engine if _engine and _engine.app is app and not only_participants else None
 
 
-def _declare_queues(instance: Any, **_: Any) -> None:
-    """Before -Q and -X apply, so that a worker with neither reads every saga's queues."""
+def _read_saga_queues(engine: Engine, options: dict[str, Any]) -> None:
+    """A worker without -Q reads every queue whose handlers it has, less those of -X."""
+    queues, excluded = engine.app.amqp.queues, str_to_list(options.get("exclude_queues")) or ()
+    for saga in list(_sagas.values()):
+        for policy in engine.plan(saga).plan.policies.values():
+            if policy.remote in ("", *service.served):
+                engine.declare(policy.queue)
+                if not options.get("queues") and policy.queue not in excluded:
+                    queues.select_add(queues[policy.queue])
+
+
+def _before_includes(instance: Any, options: dict[str, Any], **_: Any) -> None:
+    """The modules of -I are not imported yet, so no plan can be made."""
+    _worker_options.update(options)
     if engine := _engine_of(instance.app):
-        plans = [engine.plan(saga).plan for saga in list(_sagas.values())]
-        names = {policy.queue for plan in plans for policy in plan.policies.values()}
-        queues = engine.app.amqp.queues
-        for name in names:
-            queues.select_add(queues[name])
+        for saga in _sagas.values():  # or -Q would be refused where Celery creates no queues
+            for placed in saga.operations.values():
+                if (policy := placed.operation.policy).queue and not policy.remote:
+                    engine.declare(policy.queue)
 
 
 def _join_worker(sender: Any, **_: Any) -> None:
@@ -87,24 +116,28 @@ def _join_worker(sender: Any, **_: Any) -> None:
     from sagas.runtime.worker import Watch
 
     if engine := _engine_of(sender.app):
+        with fatal():
+            _read_saga_queues(engine, _worker_options)
         tasks.register(engine)
         sender.app.steps["worker"].add(type("Sagas", (Watch,), {"engine": engine, "name": "sagas"}))
+    elif service.served:
+        with fatal():
+            read_services(sender.app)
+    if engine or service.served:
         sender.app.steps["consumer"].add(Workarounds)
 
 
 def _schedule_coordinator(sender: Any, **_: Any) -> None:
     """Added here because an app's `beat_schedule` may be assigned, and so replaced, at any time."""
     if engine := _engine_of(sender.app):
-        try:
+        with fatal():
             interval = engine.settings.sweep_interval
-        except SagaError as error:
-            raise SystemExit(f"celery-sagas: {error}") from None
         if any("django_celery_beat" in each.__module__ for each in type(sender.scheduler).__mro__):
             interval = max(1, round(interval))  # it stores whole seconds
         entry = {"task": coordinator.TASK, "schedule": interval}
         sender.scheduler.update_from_dict({coordinator.TASK: entry})
 
 
-signals.celeryd_init.connect(_declare_queues)
+signals.celeryd_init.connect(_before_includes)
 signals.worker_init.connect(_join_worker)
 signals.beat_init.connect(_schedule_coordinator)

@@ -1,8 +1,11 @@
 """Log lines hold ids and states: no payload, and no exception text, which may quote one."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from traceback import walk_tb
 
+from sagas.core.errors import SagaError
 from sagas.core.events import Effects
 from sagas.core.state import RunState
 
@@ -36,3 +39,12 @@ def log_error(what: str, error: BaseException) -> None:
         for frame, line in walk_tb(error.__traceback__)
     )
     logger.error("%s: %s%s", what, type(error).__name__, frames)
+
+
+@contextmanager
+def fatal() -> Iterator[None]:
+    """At start-up, where Celery would log our error and go on."""
+    try:
+        yield
+    except SagaError as error:
+        raise SystemExit(f"celery-sagas: {error}") from None

@@ -4,7 +4,7 @@ Publishing is best effort: the outbox has every message, and the sweeper sends w
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
@@ -14,10 +14,11 @@ from threading import Thread
 from typing import Any, TypeVar
 
 from celery import Celery
-from kombu import Producer
+from kombu import Connection, Exchange, Producer, Queue
 
 from sagas.core.events import Message
 from sagas.runtime.logs import logger
+from sagas.runtime.remote.envelopes import COMMAND
 
 T = TypeVar("T")
 
@@ -27,7 +28,9 @@ CHUNK = 100
 # Above the timeout, so that an attempt can finish late and say so before its process is ended.
 SOFT_LIMIT_MARGIN = 5
 HARD_LIMIT_MARGIN = 8
+REMOTE_MARGIN = 20  # to ask for the claim, and for the receipt of the report
 SENT_AT = "sagas_sent_at"
+AS_JSON = {"content_type": "application/json", "content_encoding": "utf-8"}
 
 
 class BrokerUnavailable(Exception):
@@ -35,25 +38,28 @@ class BrokerUnavailable(Exception):
 
 
 class Publisher:
-    def __init__(self, app: Celery) -> None:
-        self._app = app
+    def __init__(self, app: Celery, confirms: bool = False) -> None:
+        """With `confirms`, RabbitMQ acknowledges each message."""
+        self._app, self._confirms = app, confirms
         self._jobs: SimpleQueue[tuple[Callable[[Producer], Any], Future[Any]]] = SimpleQueue()
         self._producer: Producer | None = None
         self._busy_since: float | None = None
         self._failing = False
         Thread(target=self._serve, name="sagas-publisher", daemon=True).start()
 
-    def send(self, messages: Sequence[tuple[Message, float]]) -> list[Message]:
+    def send(
+        self, messages: Sequence[tuple[Message, float]], commands: Mapping[str, str]
+    ) -> list[Message]:
         """Takes messages with the time of their commit. Returns those that may not have gone."""
         for start in range(0, len(messages), CHUNK):
             try:
-                self._call(partial(self._publish, messages[start : start + CHUNK]))
+                self._call(partial(self._publish, messages[start : start + CHUNK], commands))
             except BrokerUnavailable:
                 return [message for message, _ in messages[start:]]
         return []
 
     def backlog(self, queue: str) -> int:
-        declared = self._app.amqp.queues[queue]
+        declared = self._queue(queue)
         return int(self._call(lambda to: declared(to.channel).queue_declare().message_count))
 
     def send_event(self, hostname: str, kind: str, **fields: Any) -> None:
@@ -67,24 +73,49 @@ class Publisher:
         with suppress(BrokerUnavailable):
             self._submit(publish)
 
-    def _publish(self, messages: Sequence[tuple[Message, float]], producer: Producer) -> None:
+    def broadcast(self, exchange: str, events: Sequence[tuple[str, str, str]]) -> None:
+        """Takes each event's routing key, id and JSON. Raises unless the broker has them all."""
+        topic = Exchange(exchange, "topic")
+
+        def publish(producer: Producer) -> None:
+            for key, event_id, body in events:
+                options = {"exchange": topic, "declare": [topic], "message_id": event_id}
+                producer.publish(body, key, **AS_JSON, **options)
+
+        self._call(publish)
+
+    def _publish(
+        self,
+        messages: Sequence[tuple[Message, float]],
+        commands: Mapping[str, str],
+        producer: Producer,
+    ) -> None:
+        amqp = self._app.amqp
         for message, sent_at in messages:
-            self._app.send_task(
-                message.task,
+            name = message.remote or message.task
+            limit = message.timeout + (REMOTE_MARGIN if message.remote else 0)
+            # No `expires`: an expired id is dropped as revoked when it is sent again.
+            task = amqp.as_task_v2(
+                message.id,
+                name,
                 (message.run_id, message.operation, message.number),
-                task_id=message.id,
                 root_id=message.run_id,
-                queue=message.queue,
-                soft_time_limit=message.timeout + SOFT_LIMIT_MARGIN,
-                time_limit=message.timeout + HARD_LIMIT_MARGIN,
-                expires=None,  # an expired id is dropped as revoked when it is sent again
-                headers={SENT_AT: repr(sent_at)},
-                serializer="json",
+                soft_time_limit=limit + SOFT_LIMIT_MARGIN,
+                time_limit=limit + HARD_LIMIT_MARGIN,
+                create_sent_event=self._app.conf.task_send_sent_event,
                 ignore_result=True,
-                add_to_parent=False,
-                producer=producer,
-                retry=False,
             )
+            task.headers[SENT_AT] = repr(sent_at)
+            if message.remote:
+                task.body[2][COMMAND] = commands[message.id]
+            options = amqp.router.route({"queue": self._queue(message.queue)}, name)
+            options |= {"serializer": "json", "retry": False}
+            amqp.send_task_message(producer, name, task, **options)
+
+    def _queue(self, name: str) -> Queue:
+        # Not added to the app's own, or its workers would read another service's queue.
+        queues = self._app.amqp.queues
+        return queues.get(name) or queues.new_missing(name)
 
     def _submit(self, job: Callable[[Producer], T]) -> "Future[T]":
         busy_since = self._busy_since
@@ -132,14 +163,24 @@ class Publisher:
         except Exception:
             broken, self._producer = self._producer, None
             if broken:
-                with suppress(Exception):
-                    broken.connection.collect(socket_timeout=PATIENCE)
+                hang_up(broken.connection)
             if not reused:
                 raise
         return self._attempt(job)  # the connection was from before a restart
 
     def _connect(self) -> Producer:
-        timeouts = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
-        options = {**dict.fromkeys(timeouts, SOCKET_TIMEOUT), "max_retries": 0}
-        connection = self._app.connection_for_write(transport_options=options)
+        connection = connect(self._app, confirm_publish=self._confirms)
         return Producer(connection.default_channel, auto_declare=False)
+
+
+def connect(app: Celery, **more: Any) -> Connection:
+    """A connection that fails, and does not hang, when the broker is away."""
+    timeouts = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
+    options = {**dict.fromkeys(timeouts, SOCKET_TIMEOUT), "max_retries": 0}
+    options |= {name: value for name, value in more.items() if value}
+    return app.connection_for_write(transport_options=options)
+
+
+def hang_up(connection: Connection) -> None:
+    with suppress(Exception):
+        connection.collect(socket_timeout=PATIENCE)

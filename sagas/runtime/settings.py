@@ -1,7 +1,7 @@
 """The `saga_*` settings of a Celery app."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,16 +15,30 @@ from sqlalchemy import URL
 from sagas.core.errors import ConfigurationError
 from sagas.definition.codec import Storage
 from sagas.definition.durations import seconds
-from sagas.definition.names import suggestion
+from sagas.definition.names import service_of, suggestion
 from sagas.definition.secrets import Keyring
 
 DEFAULTS: dict[str, Any] = {
     "saga_database_url": None,
     "saga_secret_keys": (),
+    "saga_service_keys": {},
+    "saga_events_exchange": "sagas.events",
     "saga_lease": 10,
     "saga_sweep_interval": 1,
     "saga_max_value_bytes": 1024 * 1024,
 }
+
+
+@dataclass(frozen=True)
+class Services:
+    """The keys that a saga shares with each service, for the secrets that pass between them."""
+
+    keyrings: dict[str, Keyring]
+    max_bytes: int
+
+    def storage_for(self, command: str) -> Storage:
+        service = service_of(command)
+        return Storage(self.keyrings.get(service) or _service_keyring(service, ()), self.max_bytes)
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,8 @@ class Settings:
     storage: Storage
     lease: float
     sweep_interval: float
+    services: Services
+    events_exchange: str
 
     @property
     def resend_after(self) -> float:
@@ -41,9 +57,7 @@ class Settings:
         return self.lease / 2
 
 
-def read_settings(
-    app: Celery, embedded: Path | None, project_url: Callable[[str | None], str | None]
-) -> Settings:
+def _values(app: Celery) -> dict[str, Any]:
     prefix = f"{app.namespace.lower().rstrip('_')}_" if app.namespace else ""
     for key in app.conf.finalize():
         name = str(key).lower().removeprefix(prefix)
@@ -52,8 +66,28 @@ def read_settings(
             raise ConfigurationError(f"unknown setting {key}. {suggestion(name, DEFAULTS)}")
     # Django's settings and Celery's old style are in capitals.
     given = {name: app.conf.first(name, name.upper()) for name in DEFAULTS}
-    values = {name: DEFAULTS[name] if value is None else value for name, value in given.items()}
+    return {name: DEFAULTS[name] if value is None else value for name, value in given.items()}
 
+
+def read_services(app: Celery) -> Services:
+    """All that a service without the saga database needs."""
+    values = _values(app)
+    max_bytes, keys = values["saga_max_value_bytes"], values["saga_service_keys"]
+    if type(max_bytes) is not int or max_bytes < 1:
+        raise ConfigurationError("saga_max_value_bytes must be a whole number of bytes")
+    if not isinstance(keys, dict) or not all(
+        isinstance(each, list | tuple) for each in keys.values()
+    ):
+        raise ConfigurationError(
+            "saga_service_keys must map each service to a list of Fernet keys, newest first"
+        )
+    return Services({name: _service_keyring(name, keys[name]) for name in keys}, max_bytes)
+
+
+def read_settings(
+    app: Celery, embedded: Path | None, project_url: Callable[[str | None], str | None]
+) -> Settings:
+    values, services = _values(app), read_services(app)
     url, keys = values["saga_database_url"], values["saga_secret_keys"]
     if not isinstance(keys, list | tuple):
         raise ConfigurationError("saga_secret_keys must be a list of Fernet keys, newest first")
@@ -69,14 +103,19 @@ def read_settings(
     if embedded and str(fallback_url).startswith("sqlite"):
         _make_private_folder(embedded)
         keys = keys or [_embedded_key(embedded)]
-    max_bytes = values["saga_max_value_bytes"]
-    if type(max_bytes) is not int or max_bytes < 1:
-        raise ConfigurationError("saga_max_value_bytes must be a whole number of bytes")
+    exchange = values["saga_events_exchange"]
+    if not (isinstance(exchange, str) and exchange.strip() and exchange.isprintable()):
+        raise ConfigurationError("saga_events_exchange must be the name of a topic exchange")
     lease, interval = (
         seconds(name, values[name], least=0.01, error=ConfigurationError)
         for name in ("saga_lease", "saga_sweep_interval")
     )
-    return Settings(url, fallback_url, Storage(Keyring(keys), max_bytes), lease, interval)
+    storage = Storage(Keyring(keys), services.max_bytes)
+    return Settings(url, fallback_url, storage, lease, interval, services, exchange)
+
+
+def _service_keyring(service: str, keys: Sequence[str]) -> Keyring:
+    return Keyring(keys, f"saga_service_keys[{service!r}]")
 
 
 def _make_private_folder(folder: Path) -> None:

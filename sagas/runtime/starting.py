@@ -11,12 +11,15 @@ from sagas.core.errors import Conflict, DefinitionError, InvalidInput
 from sagas.core.events import Start
 from sagas.core.state import RunState
 from sagas.definition.blueprint import Blueprint
-from sagas.definition.inputs import Accepted
+from sagas.definition.choreography import Choreography
+from sagas.definition.inputs import ValidInput
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed, Link
+from sagas.runtime.subscribing import plan_with_subscribers
 from sagas.store.commits import Change, NewRun
 from sagas.store.database import Execute
 from sagas.store.reads import Existing
+from sagas.store.records import PlanRecord
 
 BATCH_RUNS = 500
 BATCH_BYTES = 4 * 1024 * 1024
@@ -28,7 +31,7 @@ class Started:
     created: bool
 
 
-def accept_all(engine: Engine, saga: Blueprint, inputs: Iterable[object]) -> list[Accepted]:
+def accept_all(engine: Engine, saga: Blueprint, inputs: Iterable[object]) -> list[ValidInput]:
     accepted = []
     for position, each in enumerate(inputs):
         try:
@@ -38,13 +41,17 @@ def accept_all(engine: Engine, saga: Blueprint, inputs: Iterable[object]) -> lis
     return accepted
 
 
-def start(saga: Blueprint, inputs: Sequence[Accepted], link: Link) -> list[Started]:
+def start(saga: Blueprint, inputs: Sequence[ValidInput], link: Link) -> list[Started]:
     """Creates the runs whose keys are free. After a conflict, none has been created."""
-    if not link.engine.plan(saga).plan.steps:
+    engine, several = link.engine, len(inputs) > 1
+    plan, ours_to_undo = engine.plan(saga), not link.in_transaction
+    if not (plan.plan.steps or plan.plan.flow):
         raise DefinitionError(f"the saga {saga.name} has no steps")
-    batch, several = _Batch(link.engine, saga, inputs), len(inputs) > 1
-    ours_to_undo = not link.in_transaction
+    engine.store  # noqa: B018  # checks the schema outside the transaction
     with link.writing(several) as execute:
+        if isinstance(saga, Choreography):
+            plan = plan_with_subscribers(engine, saga, execute)
+        batch = _Batch(engine, saga, plan, inputs)
         if several and not ours_to_undo:
             batch.match_existing(execute)
         batch.create(execute, unsent=not link.hears_of_commit)
@@ -60,12 +67,14 @@ def start(saga: Blueprint, inputs: Sequence[Accepted], link: Link) -> list[Start
 
 
 class _Batch:
-    def __init__(self, engine: Engine, saga: Blueprint, inputs: Sequence[Accepted]) -> None:
+    def __init__(
+        self, engine: Engine, saga: Blueprint, plan: PlanRecord, inputs: Sequence[ValidInput]
+    ) -> None:
         self._store, self._keyring = engine.store, engine.settings.storage.keyring
-        self._saga, self._plan = saga, engine.plan(saga)
+        self._saga, self._plan = saga, plan
         self.ids: dict[str, str] = {}
         self.created: list[tuple[NewRun, float]] = []
-        self._inputs: dict[str, Accepted] = {}
+        self._inputs: dict[str, ValidInput] = {}
         for each in inputs:
             first = self._inputs.setdefault(each.key, each)
             self._check_same(each, first, "an earlier input in this call")
@@ -106,11 +115,11 @@ class _Batch:
         if keys:
             yield keys
 
-    def _new_run(self, accepted: Accepted) -> NewRun:
+    def _new_run(self, accepted: ValidInput) -> NewRun:
         run, effects = decide(RunState(_new_run_id(), self._plan.plan), Start(), 0)
         return NewRun(Change(run, effects, 0, 0), accepted.key, accepted.stored, accepted.generated)
 
-    def _check_same(self, new: Accepted, old: Accepted | Existing, owner: str) -> None:
+    def _check_same(self, new: ValidInput, old: ValidInput | Existing, owner: str) -> None:
         if fields := self._saga.input.differences(new, old.stored, old.generated, self._keyring):
             raise Conflict(
                 f"this {self._saga.name} key already belongs to {owner}, whose input differs in: "

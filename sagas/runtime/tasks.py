@@ -20,7 +20,7 @@ from sagas.runtime.logs import log_error, logger
 from sagas.runtime.publisher import SENT_AT, BrokerUnavailable
 from sagas.store.database import UNAVAILABLE
 
-_OPTIONS = {"bind": True, "shared": False, "lazy": False, "typing": False, "ignore_result": True}
+OPTIONS = {"bind": True, "shared": False, "lazy": False, "typing": False, "ignore_result": True}
 
 
 class AttemptFailed(Exception):
@@ -46,7 +46,7 @@ def register(engine: Engine) -> None:
         for operation, placed in saga.operations.items():
             for lookup in (False, True) if placed.operation.reconciler else (False,):
                 name = keys.task_name(saga.name, operation, lookup)
-                if name not in app.tasks:
+                if name not in app.tasks and not placed.operation.policy.remote:
                     _register_operation(engine, name, saga.name, lookup)
 
 
@@ -54,7 +54,7 @@ def _register_operation(engine: Engine, name: str, saga: str, lookup: bool) -> N
     def run(task: Task, *args: Any, **kwargs: Any) -> str:
         if inner := _in_place.get():
             outcome, inner.following = inner.delivery.perform(inner.job)
-            return _shown(outcome, lookup)
+            return shown(outcome, lookup)
         try:
             run_id, operation, number = args
             sent_at = float(task.request.get(SENT_AT) or 0)
@@ -80,14 +80,14 @@ def _register_operation(engine: Engine, name: str, saga: str, lookup: bool) -> N
             except Exception as error:
                 log_error(f"run={run_id} step={operation} was abandoned to the sweeper", error)
                 outcome = Outcome.UNKNOWN
-        return _shown(outcome, lookup)
+        return shown(outcome, lookup)
 
-    engine.app.task(run, name=name, throws=(AttemptFailed,), **_OPTIONS)
+    engine.app.task(run, name=name, throws=(AttemptFailed,), **OPTIONS)
 
 
-def _shown(outcome: Outcome, lookup: bool) -> str:
+def shown(outcome: Outcome, lookup: bool) -> str:
     answers = lookup and outcome in (Outcome.NOT_DONE, Outcome.REJECTED)
-    if answers or outcome in (Outcome.DONE, Outcome.HANDED_BACK):
+    if answers or outcome in (Outcome.DONE, Outcome.ACCEPTED, Outcome.HANDED_BACK):
         return str(outcome)
     raise AttemptFailed(str(outcome))
 
@@ -142,4 +142,4 @@ def _register_coordinator(engine: Engine) -> None:
         options["expires"] = max(1, coordinator.STALE_SWEEPS * engine.settings.sweep_interval)
         return super(type(task), task).apply_async(*args, **options)
 
-    engine.app.task(coordinate, name=coordinator.TASK, apply_async=apply_async, **_OPTIONS)
+    engine.app.task(coordinate, name=coordinator.TASK, apply_async=apply_async, **OPTIONS)

@@ -9,6 +9,7 @@ import celery
 from celery import bootsteps
 
 from sagas.runtime.logs import logger
+from sagas.runtime.publisher import SENT_AT
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
@@ -17,6 +18,7 @@ class Workarounds(bootsteps.Step):  # type: ignore[misc]
     def __init__(self, consumer: Any, **options: Any) -> None:
         super().__init__(consumer, **options)
         _drop_malformed_tasks(consumer)
+        _keep_commands_out_of_logs(consumer)
         if consumer.conninfo.transport.driver_type == "redis":
             _drop_malformed_envelopes(consumer.conninfo.transport.Channel)
             if celery.version_info[:2] == (5, 7):
@@ -61,6 +63,16 @@ def _drop_malformed_tasks(consumer: Any) -> None:
         return on_task_received
 
     consumer.create_task_handler = create_task_handler
+
+
+def _keep_commands_out_of_logs(consumer: Any) -> None:
+    """Celery logs the whole body of a task that it does not know, and a command's holds data."""
+    handle = consumer.on_unknown_task
+
+    def on_unknown_task(body: Any, message: Any, error: Exception) -> None:
+        handle("(not shown)" if SENT_AT in (message.headers or ()) else body, message, error)
+
+    consumer.on_unknown_task = on_unknown_task
 
 
 def _drop_malformed_envelopes(channel: Any) -> None:

@@ -14,11 +14,12 @@ from celery import bootsteps, signals
 from celery.concurrency.prefork import TaskPool as Prefork
 
 from sagas.core.errors import NotFound, SagaError
-from sagas.runtime import coordinator
+from sagas.runtime import coordinator, subscribing
 from sagas.runtime.engine import Engine
 from sagas.runtime.execution import store_leftover
 from sagas.runtime.host import STAMP, Host
-from sagas.runtime.logs import log_error, logger
+from sagas.runtime.logs import fatal, log_error, logger
+from sagas.runtime.remote.inbox import Inbox
 from sagas.store.database import UNAVAILABLE
 from sagas.store.liveness import Offers
 
@@ -31,16 +32,17 @@ class Watch(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
+        self._subscribed = False
         try:
-            self.engine.store  # noqa: B018
-        except SagaError as error:
-            raise SystemExit(f"celery-sagas: {error}") from None
+            with fatal():
+                self._subscribe()
         except UNAVAILABLE:
             logger.warning("cannot reach the saga database yet; runs wait until it is there")
         folder = Path(tempfile.gettempdir(), f"sagas-{token_hex(12)}")
         self._host = Host(folder, kills_at_time_limit=issubclass(worker.pool_cls, Prefork))
         self._bounced: deque[str] = deque(maxlen=10_000)
         self._stopped = Event()
+        self._inbox = Inbox(self.engine, self._stopped)
         signals.task_received.connect(self._stamp)
         signals.task_unknown.connect(self._bounce)
         signals.worker_shutting_down.connect(self._begin_stopping)
@@ -48,9 +50,17 @@ class Watch(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, worker: Any) -> None:
         Thread(target=self._watch, name="sagas-watch", daemon=True).start()
+        if self._inbox.queues:
+            Thread(target=self._inbox.serve, name="sagas-inbox", daemon=True).start()
 
     def close(self, worker: Any) -> None:
         self._begin_stopping()
+
+    def _subscribe(self) -> None:
+        if not self._subscribed:
+            self.engine.check_schema(self.engine.database.execute)
+            subscribing.register(self.engine)
+            self._subscribed = True
 
     def _begin_stopping(self, **_: Any) -> None:
         if not self._stopped.is_set():
@@ -97,6 +107,7 @@ class Watch(bootsteps.StartStopStep):  # type: ignore[misc]
     def _look(self) -> None:
         engine, lease = self.engine, self.engine.lease
         lease.offers = self._offers
+        self._subscribe()
         self._store_leftovers()
         if bounced := [self._bounced.popleft() for _ in range(len(self._bounced))]:
             engine.store.outbox.mark_unsent(bounced)
@@ -114,4 +125,6 @@ class Watch(bootsteps.StartStopStep):  # type: ignore[misc]
     def _offers(self) -> Offers:
         app = self.engine.app
         tasks = [name for name in list(app.tasks) if name.startswith("sagas.")]
-        return Offers(list(app.amqp.queues.consume_from), tasks)
+        remote = self._inbox.served
+        queues = [*app.amqp.queues.consume_from, *{queue for queue, _ in remote}]
+        return Offers(queues, tasks + [task for _, task in remote])

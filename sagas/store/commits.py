@@ -18,6 +18,7 @@ from sqlalchemy import (
     Integer,
     Text,
     bindparam,
+    case,
     delete,
     exists,
     func,
@@ -31,6 +32,7 @@ from sagas.core.events import Effects
 from sagas.core.state import RunState
 from sagas.store import records
 from sagas.store.database import Database, Execute, as_rows, executing
+from sagas.store.outbox import NO_QUEUE
 from sagas.store.records import PlanRecord
 from sagas.store.tables import history, messages, operations, plans, runs
 
@@ -172,7 +174,8 @@ class Commits:
             "unsent": bindparam("is_unsent", type_=Boolean),
             "sends": _ONE,
             "sent_at": clock,
-            "resend_at": clock + bindparam("resend_after", type_=Double),
+            "resend_at": clock
+            + case((sent.queue == NO_QUEUE, 0), else_=bindparam("resend_after", type_=Double)),
         }
         return {
             "changed": upsert.on_conflict_do_update(
@@ -221,4 +224,7 @@ def _carried_rows(changes: Sequence[Change]) -> dict[str, list[dict[str, Any]]]:
         for message in effects.send:
             body = records.MESSAGE.dump(message)
             sent.append({"run_id": run.id, "id": message.id, "queue": message.queue, "body": body})
+        for notice in effects.notices:
+            body = records.NOTICE.dump(notice)
+            sent.append({"run_id": run.id, "id": notice.id, "queue": NO_QUEUE, "body": body})
     return {"changed": changed, "noted": noted, "withdrawn": withdrawn, "sent": sent}

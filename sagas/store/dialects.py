@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from sqlalchemy import (
     JSON,
     ColumnElement,
-    Connection,
     Double,
     Executable,
     Integer,
@@ -56,7 +55,8 @@ class Dialect(ABC):
         """In a transaction that someone else began, before we read in order to write."""
 
     @abstractmethod
-    def lock_schema(self, connection: Connection) -> None: ...
+    def take_turn(self, execute: Execute) -> None:
+        """Until this transaction ends, others that ask wait. For rare work, such as migrating."""
 
 
 class Postgres(Dialect):
@@ -85,8 +85,8 @@ class Postgres(Dialect):
     def take_write_lock(self, execute: Execute) -> None:
         """Rows are locked as they are written."""
 
-    def lock_schema(self, connection: Connection) -> None:
-        connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('celery-sagas'))"))
+    def take_turn(self, execute: Execute) -> None:
+        execute(text("SELECT pg_advisory_xact_lock(hashtext('celery-sagas'))"), {})
 
 
 class Sqlite(Dialect):
@@ -116,5 +116,8 @@ class Sqlite(Dialect):
         # A transaction that has only read is refused the lock at once if another holds it.
         execute(_WRITE_NOTHING, {})
 
-    def lock_schema(self, connection: Connection) -> None:
-        """The transaction already holds the one write lock."""
+    def take_turn(self, execute: Execute) -> None:
+        """There is only one write lock."""
+
+
+DIALECTS: dict[str, Dialect] = {"postgresql": Postgres(), "sqlite": Sqlite()}

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Double, Integer, Text, bindparam, case, select, update
+from sqlalchemy import Double, Integer, Text, bindparam, case, delete, select, update
 
-from sagas.core.events import Message
+from sagas.core.events import Message, Notice
 from sagas.store import records
 from sagas.store.database import Database, Execute, as_rows
 from sagas.store.tables import messages
 
 MAX_RESEND_DELAY = 60
+NO_QUEUE = ""  # of lifecycle events
 
 
 class Outbox:
@@ -46,6 +47,8 @@ class Outbox:
         self._take_unsent = take(*ready, row.unsent, order=row.resend_at)
         self._take_older = take(*ready, row.sent_at < bindparam("before"), order=row.sent_at)
         self._take_named = take(named, row.unsent, order=row.id)
+        self._take_notices = take(*ready, order=row.sent_at)
+        self._drop = delete(messages).where(named)
         self._mark = update(messages).where(named).values(unsent=True, resend_at=later(retry_after))
         self._next_queue = (
             select(row.queue, row.sent_at)
@@ -56,7 +59,7 @@ class Outbox:
 
     def queues(self) -> Iterator[tuple[str, float]]:
         """Each queue with its oldest message's time, at one index probe however deep it is."""
-        name = ""
+        name = NO_QUEUE
         while rows := self._execute(self._next_queue, {"after": name}):
             name, oldest = rows[0]
             yield name, oldest
@@ -70,6 +73,14 @@ class Outbox:
     def take_committed(self, ids: Sequence[str]) -> list[tuple[Message, float]]:
         """Those of these messages that exist by now, and that no sweeper has taken."""
         return self._take(self._take_named, {"most": len(ids), **_id_rows(ids)})
+
+    def take_notices(self, most: int) -> list[Notice]:
+        """They come up again, after a pause, until they are dropped."""
+        rows = self._execute(self._take_notices, {"queue_name": NO_QUEUE, "most": most})
+        return [records.NOTICE.load(body) for body, _ in rows]
+
+    def drop(self, ids: Sequence[str]) -> None:
+        self._execute(self._drop, _id_rows(ids))
 
     def mark_unsent(self, ids: Sequence[str], execute: Execute | None = None) -> None:
         (execute or self._execute)(self._mark, _id_rows(ids))

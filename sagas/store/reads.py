@@ -76,6 +76,9 @@ class Reads:
             runs.c.key.in_(select(dialect.rows("keys", key=Text))),
         )
         self._state = select(runs.c.state).where(runs.c.id == bindparam("run_id"))
+        self._between = select(runs.c.id).where(
+            runs.c.id > bindparam("low", type_=Text), runs.c.id < bindparam("high", type_=Text)
+        )
         due = (
             select(runs.c.id)
             .where(runs.c.due_at <= select(dialect.clock).scalar_subquery())
@@ -92,6 +95,8 @@ class Reads:
         )
 
     def load(self, ids: Sequence[str], execute: Execute | None = None) -> list[Snapshot]:
+        if not ids:
+            return []
         execute, read_at = execute or self._execute, monotonic()
         rows = execute(self._load, as_rows(ids=[{"id": run_id} for run_id in ids]))
         snapshots = {row[0]: self._snapshot(row, read_at, execute) for row in rows if not row[1]}
@@ -111,6 +116,10 @@ class Reads:
             key: Existing(run_id, stored, json.loads(generated))
             for key, run_id, stored, generated in execute(self._find, values)
         }
+
+    def beginning_with(self, prefix: str, execute: Execute) -> list[str]:
+        rows = execute(self._between, {"low": prefix, "high": prefix + "g"})
+        return [row[0] for row in rows]
 
     def state(self, run_id: str, execute: Execute) -> State | None:
         rows = execute(self._state, {"run_id": run_id})
@@ -145,12 +154,9 @@ class Reads:
         if plan_id not in self._plans:
             body = execute(select(plans.c.body).where(plans.c.id == plan_id), {})[0][0]
             self._plans[plan_id] = records.PLAN.load(body)
-        run = RunState(
-            run_id,
-            self._deployed(self._plans[plan_id]),
-            created_at,
-            State(state),
-            records.PROGRESS.load(progress),
-            due_at=inf if due_at is None else due_at,
-        )
+        plan, progress = self._deployed(self._plans[plan_id]), records.PROGRESS.load(progress)
+        if progress.joined:
+            plan = plan.joined_by(progress.joined).under(plan)
+        due_at = inf if due_at is None else due_at
+        run = RunState(run_id, plan, created_at, State(state), progress, due_at=due_at)
         return Snapshot(run, version, key, stored, updated_at, now, read_at)

@@ -25,7 +25,7 @@ def migrate(database: Database, command: str) -> bool:
 
     database.prepare()
     with database.transaction() as connection:
-        database.dialect.lock_schema(connection)
+        database.dialect.take_turn(executing(connection))
         found = _revision(database, executing(connection))
         _refuse_newer(found, database, command)
         config = Config(attributes={"connection": connection})

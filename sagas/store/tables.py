@@ -8,6 +8,9 @@ from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table,
 
 metadata = MetaData()
 
+# Compared byte by byte in any locale, so that a range of ids is a range of time.
+RunId = Text().with_variant(Text(collation="C"), "postgresql")
+
 # Not unique: a unique index would make one open transaction wait for another that also brings
 # the plan. The id is a hash of the body, so a twin row is harmless.
 plans = Table(
@@ -21,7 +24,7 @@ plans = Table(
 runs = Table(
     "sagas_runs",
     metadata,
-    Column("id", Text, primary_key=True),
+    Column("id", RunId, primary_key=True),
     Column("saga", Text, nullable=False),
     Column("key", Text, nullable=False),
     Column("plan_id", Text, nullable=False),
@@ -46,7 +49,7 @@ runs = Table(
 operations = Table(
     "sagas_operations",
     metadata,
-    Column("run_id", Text, primary_key=True),
+    Column("run_id", RunId, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("body", Text, nullable=False),
     Column("result", Text),
@@ -55,13 +58,14 @@ operations = Table(
 history = Table(
     "sagas_history",
     metadata,
-    Column("run_id", Text, primary_key=True),
+    Column("run_id", RunId, primary_key=True),
     Column("version", Integer, primary_key=True),
     Column("at", Double, nullable=False),
     Column("entries", Text, nullable=False),
 )
 
-# The outbox: a row lives from the commit that queues work until the one that claims it.
+# The outbox: a row lives from the commit that queues work until the one that claims it. A
+# lifecycle event has no queue, and lives until the broker has it.
 messages = Table(
     "sagas_messages",
     metadata,
@@ -80,6 +84,16 @@ messages = Table(
         postgresql_where=text("unsent"),
         sqlite_where=text("unsent = 1"),
     ),
+)
+
+# Who takes part in each flow. `owner` is the code that said so, and that may take it back.
+subscriptions = Table(
+    "sagas_subscriptions",
+    metadata,
+    Column("flow", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("body", Text, nullable=False),
 )
 
 # One row per worker process.

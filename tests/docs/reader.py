@@ -20,7 +20,7 @@ def follow(page, folder, programs=None):
     """Returns how many commands it ran."""
     env = clean_environment()
     env["PATH"] = f"{programs or Path(sys.executable).parent}:{env['PATH']}"
-    server, commands = None, 0
+    server, others, commands = None, [], 0
     try:
         for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
             if language == "python":
@@ -28,18 +28,20 @@ def follow(page, folder, programs=None):
             for session in block.split("$ ")[1:] if language == "console" else ():
                 command, *expected = session.splitlines()
                 commands += 1
-                if command.endswith(" dev"):
+                log = folder / f"server{commands}.log"
+                if command.endswith(" &"):
+                    others.append(Process(["bash", "-c", command[:-2]], log, cwd=folder, env=env))
+                elif command.endswith(" dev"):
                     if server:
                         assert server.stop(signal.SIGINT) == 0
-                    log = folder / f"server{commands}.log"
                     server = Process(["bash", "-c", f"exec {command}"], log, cwd=folder, env=env)
                     until(lambda: server.said("Ready"))  # noqa: B023
                     _check(server.output, expected)
                 else:
                     _run(command, expected, folder, env)
     finally:
-        if server:
-            server.kill()
+        for process in filter(None, [server, *others]):
+            process.kill()
     return commands
 
 

@@ -38,7 +38,7 @@ def test_orders_complete_and_unwind(make_cluster, database, broker, pool):
     charge_key = provider.requests("unshippable", "charge")[0].key
     assert provider.requests("unshippable", "refund")[0].data == ["charge-unshippable", charge_key]
     until(lambda: cluster.sql("SELECT finished_by FROM sagas_sweeper") == [("sagas.coordinate",)])
-    assert cluster.sql("SELECT * FROM sagas_messages") == []
+    until(lambda: not cluster.sql("SELECT * FROM sagas_messages"))
 
 
 @pytest.mark.parametrize("fault", ["flush", "restart", "freeze"])

@@ -150,6 +150,7 @@ class Cluster:
 def clean_environment():
     """Nothing in it can point a test at a real server."""
     ours = ("CELERY_", "SAGA_", "SHOP_", "DATABASE_URL", "DJANGO_", "FLASK_")
+    ours += ("PYTHONDONTWRITEBYTECODE",)  # hundreds of processes would each compile the project
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 

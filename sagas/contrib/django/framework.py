@@ -67,12 +67,12 @@ class Django(Framework):
 
     @contextmanager
     def around_handler(self) -> Iterator[None]:
-        _drop_stale_connections()
+        drop_stale_connections()
         yield
 
     def finish(self, awaitable: Awaitable[T]) -> T:
         async def on_fresh_connections() -> T:
-            await sync_to_async(_drop_stale_connections)()  # the async ORM has a thread of its own
+            await sync_to_async(drop_stale_connections)()  # the async ORM has a thread of its own
             return await awaitable
 
         return super().finish(on_fresh_connections())
@@ -81,7 +81,7 @@ class Django(Framework):
     def atomic(self, engine: Engine) -> Iterator[Atomic]:
         alias = saga_alias()
         with self.link(engine).writing(several=True) as execute:
-            yield Atomic(connections[alias], execute, _finish_in_this_transaction)
+            yield Atomic(connections[alias], execute, finish_in_this_transaction)
 
 
 class _DjangoLink(Link):
@@ -132,7 +132,7 @@ class _Announcement:
             self._link.engine.announce(self._committed, self._link.execute)
 
 
-def _finish_in_this_transaction(awaitable: Awaitable[Any]) -> Any:
+def finish_in_this_transaction(awaitable: Awaitable[Any]) -> Any:
     """Under `async_to_sync` the async ORM comes back to this thread, and so to its connection."""
 
     async def finish() -> Any:
@@ -141,7 +141,7 @@ def _finish_in_this_transaction(awaitable: Awaitable[Any]) -> Any:
     return async_to_sync(finish)()
 
 
-def _drop_stale_connections() -> None:
+def drop_stale_connections() -> None:
     """Or a database restart would surface inside the handler, and make its outcome unknown."""
     for connection in connections.all(initialized_only=True):
         if connection.connection is not None and not connection.in_atomic_block:

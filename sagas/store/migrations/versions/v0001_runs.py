@@ -1,4 +1,4 @@
-"""Runs, their operations and history, the outbox, leases and the sweeper's row."""
+"""Runs, their operations and history, the outbox, subscriptions, leases and the sweeper's row."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from sqlalchemy import Boolean, Column, Double, Integer, PrimaryKeyConstraint, T
 
 revision = "0001"
 down_revision = None
+
+_RUN_ID = Text().with_variant(Text(collation="C"), "postgresql")
 
 
 def _required(kind: Any, *names: str) -> list[Column[Any]]:
@@ -19,7 +21,8 @@ def upgrade() -> None:
 
     op.create_table(
         "sagas_runs",
-        *_required(Text, "id", "saga", "key", "plan_id", "state"),
+        *_required(_RUN_ID, "id"),
+        *_required(Text, "saga", "key", "plan_id", "state"),
         *_required(Integer, "version"),
         *_required(Text, "progress", "input", "generated"),
         Column("due_at", Double),
@@ -35,13 +38,14 @@ def upgrade() -> None:
 
     op.create_table(
         "sagas_operations",
-        *_required(Text, "run_id", "name", "body"),
+        *_required(_RUN_ID, "run_id"),
+        *_required(Text, "name", "body"),
         Column("result", Text),
         PrimaryKeyConstraint("run_id", "name"),
     )
     op.create_table(
         "sagas_history",
-        *_required(Text, "run_id"),
+        *_required(_RUN_ID, "run_id"),
         *_required(Integer, "version"),
         *_required(Double, "at"),
         *_required(Text, "entries"),
@@ -65,6 +69,11 @@ def upgrade() -> None:
         sqlite_where=text("unsent = 1"),
     )
 
+    op.create_table(
+        "sagas_subscriptions",
+        *_required(Text, "flow", "name", "owner", "body"),
+        PrimaryKeyConstraint("flow", "name"),
+    )
     op.create_table(
         "sagas_leases",
         *_required(Text, "id"),

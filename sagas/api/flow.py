@@ -1,0 +1,87 @@
+from collections.abc import Sequence
+from inspect import Parameter, Signature
+from typing import TYPE_CHECKING, Any, Unpack
+
+from pydantic import BaseModel
+
+from sagas.api.run import Run
+from sagas.api.saga import Startable, link_for, start_accepted
+from sagas.core.errors import Conflict, InvalidInput
+from sagas.core.events import Emit
+from sagas.definition.choreography import Choreography, emission, event_fields
+from sagas.definition.durations import Duration
+from sagas.definition.options import HOUR, HookOptions
+from sagas.runtime import installation
+from sagas.runtime.links import Link
+from sagas.runtime.replying import short
+
+if TYPE_CHECKING:
+    from sagas.api.saga import Joinable
+
+
+class Flow(Choreography, Startable):
+    """A choreography: services subscribe to events and return events, and no one lists the steps.
+
+    `starts` begins a run, and its `key` fields name it. `completes` ends it; `fails` is emitted
+    once it has been rolled back. It parks when nothing has happened for `deadline`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        starts: type[BaseModel],
+        key: str | tuple[str, ...],
+        completes: type[BaseModel],
+        fails: type[BaseModel],
+        deadline: Duration = HOUR,
+        publish: Sequence[str] = (),
+    ) -> None:
+        super().__init__(name, (starts, completes, fails), key, deadline, publish)
+        self._define()
+
+    def emit(
+        self,
+        event: BaseModel,
+        *,
+        key: object = None,
+        id: str = "",
+        connection: "Joinable | None" = None,
+    ) -> Run:
+        """Starts a run with the first event, or adds a later one to the run that has this key.
+
+        It joins a transaction as `start` does. Events of one kind and `id` count once.
+        """
+        if isinstance(event, self.input.model):
+            return self.start(event, connection)
+        if not isinstance(event, BaseModel) or type(event).__name__ == self.terms.fails:
+            raise InvalidInput(f"emit takes an event other than {self.terms.fails}; see run.cancel")
+        fields, engine = event_fields(type(event)), installation.current()
+        if key is None and not fields.fields >= set(self.input.key):
+            raise InvalidInput(f"{fields.name} has no {', '.join(self.input.key)}, so give key=")
+        link = link_for(engine, connection)
+        own_key = tuple(getattr(event, name, None) for name in self.input.key)
+        run = self._get(own_key if key is None else key, link)
+        answer = emission(fields, event, engine.settings.storage)
+        engine.apply(run.id, Emit(short(str(id)), answer), link)
+        return Run(engine, run.id, started_on=link)
+
+    def starts(
+        self, saga: Startable, *, on: type[BaseModel], **options: Unpack[HookOptions]
+    ) -> None:
+        """Subscribes a saga, whose input is filled in by name as a handler's arguments are."""
+
+        def start(**values: Any) -> None:
+            engine = installation.current()
+            valid = saga.input.accept(values, engine.settings.storage)
+            start_accepted(saga, [valid], Link(engine))
+
+        given = event_fields(on).fields | self.input.fields
+        wanted = saga.input.model.model_fields.items()
+        names = [name for name, info in wanted if info.is_required() or name in given]
+        signature = Signature([Parameter(name, Parameter.KEYWORD_ONLY) for name in names])
+        vars(start).update(__signature__=signature)
+        start.__name__ = f"start_{saga.name}"
+        # A saga's key makes its start safe to repeat.
+        once = {"idempotent": True, "settle": 0, "rejects": (Conflict, InvalidInput)}
+        self.subscribe(on, **once | options)(start)  # type: ignore[arg-type]

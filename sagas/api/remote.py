@@ -1,0 +1,101 @@
+"""For the far end of an operation: another service's handlers, and answers that come later."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Unpack
+from uuid import UUID
+
+from celery import current_app
+
+from sagas.core import errors
+from sagas.core.errors import DefinitionError, NotFound
+from sagas.core.events import Answer
+from sagas.core.state import RunState
+from sagas.definition.calls import clipped, stated
+from sagas.definition.codec import Codec, Storage
+from sagas.definition.names import checked_name
+from sagas.definition.options import MeaningOptions
+from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain, Unknown
+from sagas.definition.participants import Participant, sendable
+from sagas.definition.secrets import Keyring
+from sagas.definition.steps import F
+from sagas.runtime import installation, joining, replying
+from sagas.runtime.remote import service
+from sagas.runtime.remote.barrier import BaseBarrier
+from sagas.runtime.remote.envelopes import ReplyRequest, Said
+from sagas.runtime.remote.line import Line
+from sagas.runtime.settings import read_services
+
+if TYPE_CHECKING:
+    from sagas.api.saga import Joinable
+
+Outcome = Done[Any] | NotDone | Rejected | TryAgain | Unknown
+
+
+def participant(
+    name: str, *, barrier: BaseBarrier | None = None, **options: Unpack[MeaningOptions]
+) -> Callable[[F], F]:
+    """Declares the handler of a command that a saga names with `remote=`."""
+    if callable(name):
+        raise DefinitionError('give the command\'s name: @sagas.participant("service.command")')
+    if barrier is not None and not isinstance(barrier, BaseBarrier):
+        raise DefinitionError(f"{name}: barrier must be a Barrier, not {barrier!r}")
+
+    def declare(function: F) -> F:
+        handler, earlier = Participant(name, function, options), service.served.get(name)
+        if earlier and earlier.participant.origin != handler.origin:
+            raise DefinitionError(f"{name} already has the handler {earlier.participant.origin}")
+        service.register(service.Served(handler, barrier), installation.framework)
+        return function
+
+    return declare
+
+
+def reply(
+    key: str | UUID,
+    outcome: Outcome,
+    *,
+    id: str = "",
+    connection: "Joinable | None" = None,
+    saga: str | None = None,
+) -> bool:
+    """Settles the operation that has this idempotency key. Returns false for a repeat.
+
+    `id` is the sender's id for this message. A service without the saga database names the `saga`.
+    """
+    try:
+        key = str(UUID(str(key).strip()))
+    except ValueError:
+        raise NotFound("that is not an idempotency key, which is a UUID") from None
+    if saga is not None and not installation.defines(saga):
+        return _reply_through_broker(checked_name("saga", saga), key, outcome, clipped(str(id)))
+    engine = installation.current()
+
+    def answer(run: RunState, name: str) -> Answer:
+        storage = engine.settings.storage
+        return stated(
+            outcome, lambda value: engine.definition(run, name).done(name, value, storage)
+        )
+
+    link = engine.framework.link(engine) if connection is None else joining.join(engine, connection)
+    return replying.reply(link, key, clipped(str(id)), answer)
+
+
+def _reply_through_broker(saga: str, key: str, outcome: Outcome, id: str) -> bool:
+    app = installation.installed_app() or current_app._get_current_object()
+    storage = Storage(Keyring(()), read_services(app).max_bytes)
+
+    def done(value: object) -> Answer:
+        codec = Codec(type(value), "the result")
+        if codec.holds_secrets:
+            raise errors.InvalidInput("a reply through the broker cannot hold a secret")
+        return sendable(codec, value, storage)
+
+    request = ReplyRequest(key=key, id=id, said=Said.of(stated(outcome, done)))
+    with closing(Line(app)) as line:
+        response = line.ask(saga, request)
+    if response.error:
+        kind, message = response.error
+        known = {each.__name__: each for each in (NotFound, errors.InvalidInput)}
+        raise known.get(kind, errors.Refused)(message)
+    return response.changed

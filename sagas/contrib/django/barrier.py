@@ -1,0 +1,25 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from django.db import DEFAULT_DB_ALIAS, connections, transaction
+
+from sagas.contrib.django.connections import executing
+from sagas.contrib.django.framework import drop_stale_connections, finish_in_this_transaction
+from sagas.runtime.framework import Atomic
+from sagas.runtime.remote.barrier import BaseBarrier, Transaction
+
+
+class Barrier(BaseBarrier):
+    """For a participant that writes through the ORM. It needs no entry in INSTALLED_APPS."""
+
+    def __init__(self, using: str = DEFAULT_DB_ALIAS) -> None:
+        self._alias = using
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Transaction]:
+        drop_stale_connections()
+        connection, block = connections[self._alias], partial(transaction.atomic, self._alias)
+        with block():
+            atomic = Atomic(connection, executing(self._alias), finish_in_this_transaction)
+            yield Transaction(connection.vendor, atomic, block)

@@ -1,0 +1,75 @@
+"""What a reply proves. It names a key and no attempt, and may come early, late or twice."""
+
+from sagas.core.draft import Draft
+from sagas.core.errors import Refused
+from sagas.core.events import Answer, Outcome, Reply
+from sagas.core.evidence import back_off, dispute, found_done, reconsider
+from sagas.core.state import Attempt, Operation, Phase, Standing
+
+MAX_HEARD = 1000
+
+
+def reply(draft: Draft, event: Reply) -> None:
+    operation, answer = draft.edit(event.operation), event.answer
+    sent = [attempt for attempt in operation.attempts if attempt.key == event.key]
+    if not sent or sent[-1].atomic:
+        raise Refused(f"{operation.name} has sent no request under this key, so it takes no reply")
+    kind = f"{event.key}/{answer.outcome}/"
+    if kind + event.id in operation.heard:
+        return
+    if len(operation.heard) >= MAX_HEARD:
+        raise Refused(f"{operation.name} has had {MAX_HEARD:,} replies, which is the limit")
+    again = any(each.startswith(kind) for each in operation.heard)
+    operation.heard += (kind + event.id,)
+    draft.note(f"replied_{answer.outcome}", operation.name, sent[-1].number, answer.reason)
+    if operation.phase is not Phase.OPEN and draft.plan.never_parks(operation.name):
+        return
+    if answer.outcome is Outcome.DONE:
+        _confirmed(draft, operation, sent, answer, again)
+    elif operation.phase is Phase.OPEN and answer.outcome is not Outcome.UNKNOWN:
+        _denied(draft, operation, sent, answer)
+
+
+def give_up_claim(draft: Draft, name: str, token: str) -> None:
+    """A service's request for this claim may still be on its way, and must not be granted."""
+    operation = draft.edit(name)
+    if token not in operation.heard:
+        replies = [each for each in operation.heard if "/" in each]
+        tokens = [each for each in operation.heard if "/" not in each]
+        operation.heard = (*replies, *tokens[-99:], token)
+
+
+def _confirmed(
+    draft: Draft, operation: Operation, sent: list[Attempt], answer: Answer, again: bool
+) -> None:
+    key = sent[-1].key
+    if operation.phase is Phase.DONE and operation.key != key:
+        dispute(operation, "a reply tells of an effect under another key")
+    elif again and operation.having(Standing.JUDGED) and operation.key_expiry(key) < draft.now:
+        dispute(operation, "a second reply tells of an effect, and several attempts were sent")
+    if operation.result is None:
+        found_done(draft, operation, answer, key)
+    if sent[-1].standing in (Standing.RUNNING, Standing.UNKNOWN):
+        _answer_for(draft, sent[-1], Standing.DONE)
+
+
+def _denied(draft: Draft, operation: Operation, sent: list[Attempt], answer: Answer) -> None:
+    """It speaks for an attempt only where it cannot be about another."""
+    final = answer.outcome is Outcome.REJECTED
+    senders = [
+        each
+        for each in sent
+        if not each.answered and not (final and each.standing is Standing.NO_EFFECT)
+    ]
+    if final and sent[-1].key == operation.key:
+        operation.rejection = answer.reason
+    if len(senders) == 1 and senders[0].standing in (Standing.RUNNING, Standing.UNKNOWN):
+        reconsider(draft, operation)
+        _answer_for(draft, senders[0], Standing.NO_EFFECT)
+        back_off(draft, operation, answer.reason, answer.after)
+
+
+def _answer_for(draft: Draft, attempt: Attempt, standing: Standing) -> None:
+    attempt.standing, attempt.answered = standing, True
+    if attempt.accepted:
+        attempt.stopped_at = attempt.stopped_at or draft.now

@@ -1,0 +1,62 @@
+"""A handler that another service's saga commands."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic_core import to_json
+
+from sagas.core.errors import InvalidInput
+from sagas.core.events import Answer, Outcome
+from sagas.definition.calls import Call
+from sagas.definition.codec import Codec, Storage
+from sagas.definition.context import Context
+from sagas.definition.handlers import Handler
+from sagas.definition.names import checked_remote_name
+from sagas.definition.steps import Operation
+
+
+class Participant:
+    def __init__(self, name: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self.name = checked_remote_name(name)
+        own = Operation(function, "participant", options)
+        self.handler: Handler = own.handler
+        self.origin = f"{function.__module__}.{own.handler.name}"
+        # A step that also serves as a participant brings its `rejects` and `try_again`.
+        inherited = function.meanings if isinstance(function, Operation) else {}
+        self._meanings = inherited | own.meanings
+        self._result = Codec(self.handler.result_type(), f"the result of {name}")
+        self._parameters = {
+            each: Codec(self.handler.annotation(each), f"the argument {each} of {name}")
+            for each in self.handler.parameters
+            if each != "ctx"
+        }
+
+    def call(
+        self, data: Mapping[str, Any], context: Context, lookup: bool, storage: Storage
+    ) -> Call:
+        """Raises if the command does not hold what the handler names."""
+        arguments, secrets = {}, list[Any]()
+        for name, codec in self._parameters.items():
+            if name in data:
+                arguments[name] = codec.decode(
+                    to_json(data[name]).decode(), storage.keyring, secrets
+                )
+            elif not self.handler.has_default(name):
+                raise InvalidInput(f"{self.name} takes {name!r}, which its stub does not name")
+        return Call(
+            handler=self.handler,
+            arguments=arguments,
+            contexts=["ctx"] if "ctx" in self.handler.parameters else [],
+            context=lambda: context,
+            done=lambda value: sendable(self._result, value, storage),
+            meanings=self._meanings,
+            lookup=lookup,
+            secrets=secrets,
+        )
+
+
+def sendable(codec: Codec, value: object, storage: Storage) -> Answer:
+    """Names the value's type, by which a flow tells one event from another."""
+    value = codec.validate(value, storage)
+    kind = "" if value is None else type(value).__name__
+    return Answer(Outcome.DONE, value=codec.encode(value, storage), emits=kind)

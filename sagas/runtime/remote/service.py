@@ -1,0 +1,119 @@
+"""A participant's Celery task: ask for the claim, call the handler, and report."""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from secrets import token_hex
+from time import monotonic
+from typing import Any
+
+from celery import Celery, Task, shared_task
+
+from sagas.core.events import Answer, Outcome
+from sagas.definition.calls import clipped, describe
+from sagas.definition.context import Context
+from sagas.definition.participants import Participant
+from sagas.runtime.framework import Framework
+from sagas.runtime.logs import log_error, logger
+from sagas.runtime.remote import envelopes
+from sagas.runtime.remote.barrier import BaseBarrier
+from sagas.runtime.remote.envelopes import ClaimRequest, Command, Grant, ReportRequest, Said
+from sagas.runtime.remote.line import Line, Unanswered
+from sagas.runtime.settings import Services, read_services
+from sagas.runtime.tasks import OPTIONS, AttemptFailed, shown
+
+
+@dataclass(frozen=True)
+class Served:
+    participant: Participant
+    barrier: BaseBarrier | None
+
+
+served: dict[str, Served] = {}
+
+_local = threading.local()
+os.register_at_fork(after_in_child=lambda: vars(_local).clear())
+
+
+def register(handler: Served, framework: Callable[[], Framework]) -> None:
+    """With every Celery app in this process, as for a shared task."""
+    name = handler.participant.name
+    served[name] = handler
+
+    def run(task: Task, *_: Any, **__: Any) -> str:
+        try:
+            command = envelopes.parse(Command, task.request.get(envelopes.COMMAND))
+        except envelopes.Malformed:
+            logger.warning("dropped a malformed message for %s", name)
+            return "dropped"
+        return _obey(*_connections(task.app), served[name], command, framework())
+
+    options = {key: value for key, value in OPTIONS.items() if key not in ("shared", "lazy")}
+    shared_task(run, name=name, throws=(AttemptFailed,), **options)
+
+
+def _connections(app: Celery) -> tuple[Line, Services]:
+    if getattr(_local, "app", None) is not app:
+        _local.line, _local.services, _local.app = Line(app), read_services(app), app
+    return _local.line, _local.services
+
+
+def _obey(
+    line: Line, services: Services, handler: Served, command: Command, framework: Framework
+) -> str:
+    to, token, asked_at = command.address, token_hex(8), monotonic()
+    barrier = None if to.lookup else handler.barrier
+
+    def report(answer: Answer, key: int) -> ReportRequest:
+        return ReportRequest(address=to, token=token, key=key, said=Said.of(answer))
+
+    try:
+        grant = line.ask(
+            to.saga, ClaimRequest(address=to, token=token, guarded=bool(barrier))
+        ).grant
+    except Unanswered as error:
+        logger.warning("run=%s step=%s is left for later: %s", to.run_id, to.operation, error)
+        line.tell(to.saga, report(Answer(Outcome.HANDED_BACK), 0))
+        return "skipped"
+    if grant is None:
+        return "skipped"
+    # Counted from before the claim, on this machine's own clock, so it errs early.
+    deadline = asked_at + grant.seconds
+    with framework.around_handler():
+        answer = _call(services, handler.participant, barrier, command, grant, deadline, framework)
+    try:
+        line.ask(to.saga, report(answer, grant.key), without_broker=deadline - monotonic())
+    except Unanswered as error:
+        logger.warning("run=%s step=%s has no receipt: %s", to.run_id, to.operation, error)
+    return shown(answer.outcome, to.lookup)
+
+
+def _call(
+    services: Services,
+    participant: Participant,
+    barrier: BaseBarrier | None,
+    command: Command,
+    grant: Grant,
+    deadline: float,
+    framework: Framework,
+) -> Answer:
+    to = command.address
+    fields = {name: value for name, value in grant if name in Context.__dataclass_fields__}
+    try:
+        storage = services.storage_for(participant.name)
+        call = participant.call(
+            command.data, Context(run_id=to.run_id, **fields), to.lookup, storage
+        )
+    except Exception as error:
+        return Answer(Outcome.UNBOUND, clipped(describe(error)))
+    if monotonic() >= deadline:
+        return Answer(Outcome.HANDED_BACK)
+    try:
+        return barrier.run(call, grant) if barrier else call(framework.finish)
+    except Exception as error:
+        log_error(f"run={to.run_id} step={to.operation} could not commit", error)
+        return Answer(Outcome.UNKNOWN, clipped(describe(error)))
+    finally:
+        if call.error:
+            log_error(f"run={to.run_id} step={to.operation} raised", call.error)

@@ -1,0 +1,1 @@
+"""Sagas and flows whose services run in processes of their own."""

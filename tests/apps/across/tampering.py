@@ -1,0 +1,91 @@
+"""Stands between a process and its broker, and harms the one message that a test names.
+
+A rule is a file named after the run. Messages are called `command`, `claim`, `grant`, `report` and
+`receipt`, followed by the operation, with `?` for its lookup.
+"""
+
+import json
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from kombu import Producer
+
+from sagas.runtime.remote import service
+from sagas.runtime.remote.inbox import Inbox
+
+LATE = 2.5  # seconds, by when a resend and what follows from it have overtaken the message
+_answering = threading.local()
+_publish, _respond, _call = Producer.publish, Inbox._respond, service._call
+
+
+def rule(folder, run_id):
+    return Path(folder, f"tamper-{run_id}")
+
+
+def install(folder, patch=setattr):
+    def fault_for(run_id, label):
+        with suppress(FileNotFoundError):
+            wanted, fault = rule(folder, run_id).read_text().rsplit(" ", 1)
+            if wanted == label:
+                rule(folder, run_id).unlink()
+                return fault
+        return None
+
+    def respond(inbox, request):
+        _answering.request = json.loads(request.model_dump_json())["body"]
+        return _respond(inbox, request)
+
+    def call(services, participant, barrier, command, *rest):
+        """`entry` is the moment between the grant and the handler."""
+        to = command.address
+        if fault_for(to.run_id, f"entry {to.operation}") == "freeze":
+            original = barrier.run
+
+            def frozen(*arguments):
+                del barrier.run
+                os.killpg(0, signal.SIGSTOP)
+                return original(*arguments)
+
+            barrier.run = frozen
+        return _call(services, participant, barrier, command, *rest)
+
+    def publish(producer, body, routing_key=None, **options):
+        fault = fault_for(*_identify(body, routing_key or "", options))
+        if fault == "die":
+            os.killpg(0, signal.SIGKILL)
+        if fault == "late":
+            connection = producer.connection.clone()
+
+            def later():
+                time.sleep(LATE)
+                with connection:
+                    _publish(Producer(connection), body, routing_key, **options)
+                Path(folder, f"late-{time.time_ns()}").touch()
+
+            threading.Thread(target=later, daemon=True).start()
+        for _ in range({None: 1, "double": 2}.get(fault, 0)):
+            _publish(producer, body, routing_key, **options)
+
+    patch(Producer, "publish", publish)
+    patch(Inbox, "_respond", respond)
+    patch(service, "_call", call)
+
+
+def _identify(body, routing_key, options):
+    headers = options.get("headers") or {}
+    if "sagas_sent_at" in headers:
+        run_id, operation, _ = body[0]
+        return run_id, f"command {operation}" + "?" * (".reconcile:" in headers["id"])
+    if routing_key.startswith("sagas.inbox.") and "content_type" in options:
+        request, kinds = json.loads(body)["body"], {"claim": "claim", "report": "report"}
+    elif routing_key.startswith("sagas.responses."):
+        request, kinds = _answering.request, {"claim": "grant", "report": "receipt"}
+    else:
+        return None, None
+    if to := request.get("address"):
+        return to["run_id"], f"{kinds[request['kind']]} {to['operation']}" + "?" * to["lookup"]
+    return None, None
