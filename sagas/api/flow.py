@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, Unpack
 
 from pydantic import BaseModel
@@ -10,9 +9,9 @@ from sagas.core.errors import Conflict, InvalidInput
 from sagas.core.events import Emit
 from sagas.definition.choreography import Choreography, emission, event_fields
 from sagas.definition.durations import Duration
+from sagas.definition.handlers import taking
 from sagas.definition.options import HOUR, HookOptions
 from sagas.runtime import installation
-from sagas.runtime.links import Link
 from sagas.runtime.replying import short
 
 if TYPE_CHECKING:
@@ -71,17 +70,11 @@ class Flow(Choreography, Startable):
     ) -> None:
         """Subscribes a saga, whose input is filled in by name as a handler's arguments are."""
 
-        def start(**values: Any) -> None:
+        def start(values: dict[str, Any]) -> None:
             engine = installation.current()
-            valid = saga.input.accept(values, engine.settings.storage)
-            start_accepted(saga, [valid], Link(engine))
+            start_accepted(saga, [saga.accept(values, engine.settings.storage)], engine.own_link())
 
-        given = event_fields(on).fields | self.input.fields
-        wanted = saga.input.model.model_fields.items()
-        names = [name for name, info in wanted if info.is_required() or name in given]
-        signature = Signature([Parameter(name, Parameter.KEYWORD_ONLY) for name in names])
-        vars(start).update(__signature__=signature)
-        start.__name__ = f"start_{saga.name}"
+        names = saga.input.wanted(event_fields(on).fields | self.input.fields)
         # A saga's key makes its start safe to repeat.
         once = {"idempotent": True, "settle": 0, "rejects": (Conflict, InvalidInput)}
-        self.subscribe(on, **once | options)(start)  # type: ignore[arg-type]
+        self.subscribe(on, **once | options)(taking(names, start, f"start_{saga.name}"))  # type: ignore[arg-type]

@@ -19,7 +19,7 @@ from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain, Unknown
 from sagas.definition.participants import Participant, sendable
 from sagas.definition.secrets import Keyring
 from sagas.definition.steps import F
-from sagas.runtime import installation, joining, replying
+from sagas.runtime import installation, replying
 from sagas.runtime.remote import service
 from sagas.runtime.remote.barrier import BaseBarrier
 from sagas.runtime.remote.envelopes import ReplyRequest, Said
@@ -77,7 +77,11 @@ def reply(
             outcome, lambda value: engine.definition(run, name).done(name, value, storage)
         )
 
-    link = engine.framework.link(engine) if connection is None else joining.join(engine, connection)
+    link = (
+        engine.framework.link(engine)
+        if connection is None
+        else engine.framework.join(engine, connection)
+    )
     return replying.reply(link, key, clipped(str(id)), answer)
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import operator
 import time
 from collections.abc import Iterator
 from math import inf
@@ -7,10 +8,12 @@ from uuid import UUID
 
 from sagas.api.status import Status
 from sagas.core.errors import InvalidInput, NotFound, Refused
-from sagas.core.events import Answer, Cancel, Event, Renew, Resolve
+from sagas.core.events import Answer, Cancel, Event, Renew, Resolve, Signal
+from sagas.core.signals import KEPT
 from sagas.core.state import RESTING
 from sagas.definition.calls import clipped, stated
 from sagas.definition.durations import Duration, seconds
+from sagas.definition.names import suggestion
 from sagas.definition.outcomes import Done, NotDone, Rejected
 from sagas.definition.steps import Operation
 from sagas.runtime import installation
@@ -55,7 +58,8 @@ class Run:
 
     async def wait_async(self, timeout: Duration | None = None) -> Status:
         """`wait` without blocking the event loop, or holding a thread between looks."""
-        pauses, in_thread = self._pauses(timeout), self._engine.framework.in_thread
+        in_thread = self._engine.framework.in_thread
+        pauses = await in_thread(lambda: self._pauses(timeout))
         while not (status := await in_thread(self._at_rest)):
             await asyncio.sleep(next(pauses))
         return await in_thread(status.with_history)
@@ -76,6 +80,27 @@ class Run:
     ) -> Status:
         """Answers for an operation as its reconciler would."""
         return self._resolve(operation, outcome, reason, as_json=False)
+
+    def send(self, signal: str | Operation[..., Any], value: object = None) -> Status:
+        """Gives a signal its value, now or before the run comes to it. A repeat counts once."""
+        return self._send(signal, value, as_json=False)
+
+    def _send(self, signal: str | Operation[..., Any], value: object, as_json: bool) -> Status:
+        engine, storage = self._engine, self._engine.settings.storage
+        run = engine.load(self.id, self._link().execute).run
+        name = signal if isinstance(signal, str) else engine.definition(run).name_of(signal)
+        signals = [step.name for step in run.plan.steps if step.signal]
+        if name not in signals:
+            raise Refused(f"the run has no signal {name!r}. {suggestion(name, signals)}")
+        saga = engine.definition(run, name)
+        stored = saga.done(name, value, storage, as_json).value or ""
+        snapshot, _ = engine.apply(self.id, Signal(name, stored), self._link())
+        kept = snapshot.run.operations[KEPT + name].result or ""
+        if not operator.eq(
+            *(saga.restore(name, each, "", storage.keyring) for each in (stored, kept))
+        ):
+            raise Refused(f"the run has already had {name}, with another value")
+        return Status(engine, snapshot, self._link)
 
     def _resolve(
         self, operation: str | Operation[..., Any], outcome: object, reason: str, as_json: bool
@@ -116,6 +141,7 @@ class Run:
 
     def _pauses(self, timeout: Duration | None) -> Iterator[float]:
         limit = inf if timeout is None else seconds("timeout", timeout, error=InvalidInput)
+        self._engine.hasten(self.id, limit)
         began = time.monotonic()
 
         def pauses() -> Iterator[float]:

@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
+from sagas.api import pausing
 from sagas.api.run import Run
 from sagas.core.errors import DefinitionError, InvalidInput, NotFound
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.inputs import ValidInput
 from sagas.definition.orchestration import Orchestration
-from sagas.runtime import installation, joining, starting
+from sagas.definition.steps import Operation
+from sagas.runtime import installation, starting
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Link
 
@@ -32,7 +34,7 @@ class Startable(Blueprint):
     def start(self, input: Input, connection: "Joinable | None" = None) -> Run:
         """Starts a run, or returns the one that has this key and input."""
         engine = installation.current()
-        accepted = self.input.accept(input, engine.settings.storage)
+        accepted = self.accept(input, engine.settings.storage)
         return start_accepted(self, [accepted], link_for(engine, connection))[0]
 
     async def start_async(self, input: Input) -> Run:
@@ -54,6 +56,13 @@ class Startable(Blueprint):
         engine = installation.current()
         return self._get(key, engine.framework.link(engine))
 
+    def pause(self, operation: "str | Operation[..., Any]", reason: str = "") -> None:
+        """No run claims another attempt of this operation until `resume`."""
+        pausing.pause(installation.current(), self.name, self.name_of(operation), reason)
+
+    def resume(self, operation: "str | Operation[..., Any]") -> None:
+        pausing.resume(installation.current(), self.name, self.name_of(operation))
+
     def _get(self, key: object, link: Link) -> Run:
         engine, text = link.engine, self.input.key_text(key)
         for found in engine.store.reads.summaries(link.execute, 1, saga=self.name, key=text):
@@ -64,7 +73,8 @@ class Startable(Blueprint):
 class Saga(Orchestration, Startable):
     """Steps in order, each with a compensation. The `key` fields of the input name a run.
 
-    `publish` names the input fields and results that its lifecycle events hold.
+    `publish` names the input fields and results that its lifecycle events hold. Runs
+    that share one of their `locks`, such as "account:{source}", go one at a time.
     """
 
     def __init__(
@@ -74,8 +84,9 @@ class Saga(Orchestration, Startable):
         input: type[BaseModel],
         key: str | tuple[str, ...],
         publish: Sequence[str] = (),
+        locks: Sequence[str] = (),
     ) -> None:
-        super().__init__(name, input, key, publish)
+        super().__init__(name, input, key, publish, locks)
         self._define()
 
 
@@ -89,4 +100,4 @@ def start_accepted(saga: Blueprint, inputs: Sequence[ValidInput], link: Link) ->
 def link_for(engine: Engine, connection: object) -> Link:
     if connection is None:
         return engine.framework.link_for_start(engine)
-    return joining.join(engine, connection)
+    return engine.framework.join(engine, connection)

@@ -1,29 +1,35 @@
 """A run at one moment."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from math import inf
 from typing import Any, TypeVar, overload
 
 from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.errors import NotFound
-from sagas.core.plan import COMPENSATE, is_hook, step_of
-from sagas.core.state import Failure, Phase, Standing, State
+from sagas.core.fanout import stored_result
+from sagas.core.plan import COMPENSATE, PREPARE, is_hook, step_of
+from sagas.core.shelf import whole
+from sagas.core.signals import expires_at
+from sagas.core.state import Failure, Locking, Operation, Phase, RunState, Standing, State
 from sagas.definition.arguments import event_of
 from sagas.definition.context import Event
 from sagas.definition.secrets import masked
 from sagas.definition.steps import Step
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Link
+from sagas.store.locks import Blocker
 from sagas.store.reads import Snapshot
 
 R = TypeVar("R")
+LAST_DAY = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 
 
 @dataclass(frozen=True)
 class OperationStatus:
-    """`state` is waiting, running, accepted, unknown, done, failed or compensated."""
+    """`state` is waiting, running, accepted, unknown, done, skipped, failed or compensated."""
 
     name: str
     state: str
@@ -31,6 +37,9 @@ class OperationStatus:
     reason: str = ""
     idempotency_key: str | None = None
     compensation: "OperationStatus | None" = None
+    items: tuple["OperationStatus", ...] = ()  # those of a step with `each` that have begun
+    child: str | None = None  # the id of a child saga's run
+    until: datetime | None = None  # when its delay, its backoff or its signal's timeout ends
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,8 @@ class HistoryEntry:
 class Status:
     def __init__(self, engine: Engine, snapshot: Snapshot, link: Callable[[], Link]) -> None:
         self._engine, self._snapshot, self._link = engine, snapshot, link
-        self._run = run = snapshot.run
+        run = snapshot.run
+        self.parent = run.progress.parent and run.progress.parent.run_id
         self.id, self.saga, self.key, self.state = run.id, run.plan.saga, snapshot.key, run.state
         self.created_at = datetime.fromtimestamp(run.created_at, UTC)
         self.updated_at = datetime.fromtimestamp(snapshot.updated_at, UTC)
@@ -68,7 +78,7 @@ class Status:
     def failure(self) -> Failure | None:
         """Why the run unwinds or, failing that, why it is parked."""
         parked = (Failure(each.operation, each.reason) for each in self.parked)
-        return self._run.progress.failure or next(parked, None)
+        return self._snapshot.run.progress.failure or next(parked, None)
 
     @cached_property
     def steps(self) -> dict[str, OperationStatus]:
@@ -93,9 +103,26 @@ class Status:
             for at, entry in self._engine.store.reads.history(self.id, version, execute)
         ]
 
+    @cached_property
+    def blocked_by(self) -> list[Blocker]:
+        """The runs that keep this one from its locks."""
+        if self._snapshot.run.progress.locking is not Locking.WAITING:
+            return []
+        return self._engine.store.locks.blockers(self.id, self._link().execute)
+
+    @cached_property
+    def paused(self) -> dict[str, str]:
+        """The operations that this run is at and that are paused, with the reason."""
+        run = self._snapshot.run
+        tasks = {
+            each.name: keys.task_name(self.saga, each.name) for each in run.live() if each.queued
+        }
+        paused = self._engine.store.gates.paused(self._link().execute) if tasks else {}
+        return {name: paused[task] for name, task in tasks.items() if task in paused}
+
     def with_history(self) -> "Status":
         """Reads the history now, after which nothing here touches the database."""
-        self.history  # noqa: B018
+        self.history, self.blocked_by, self._run  # noqa: B018
         return self
 
     @cached_property
@@ -120,7 +147,7 @@ class Status:
         if saga is None or step_of(name) not in saga.steps:
             return masked(stored)  # without its type, as plain JSON
         emits, keyring = self._run.operations[name].emits, self._engine.settings.storage.keyring
-        return saga.steps[step_of(name)].restore(stored, emits, keyring)
+        return saga.restore(name, stored, emits, keyring)
 
     def payloads(self) -> dict[str, Any]:
         """The input and results as plain JSON, with secrets masked."""
@@ -136,25 +163,56 @@ class Status:
         return [each.name for each in sorted(delivered, key=lambda each: (each.event, each.name))]
 
     @cached_property
+    def _run(self) -> RunState:
+        run = self._snapshot.run
+        return replace(run, operations=whole(run.operations)) if run.plan.fans_out else run
+
+    @cached_property
     def _stored_results(self) -> dict[str, str]:
-        begun = filter(None, map(self._run.operations.get, self._step_names))
-        return {each.name: each.result for each in begun if each.result is not None}
+        stored = ((name, stored_result(self._run, name)) for name in self._step_names)
+        return {name: result for name, result in stored if result is not None}
 
     def _operation(self, name: str) -> OperationStatus:
-        operation = self._run.operations.get(name)
+        run, step = self._run, self._run.plan.action(name)
+        operation = run.operations.get(name)
         if operation is None:
-            return OperationStatus(name, "waiting")
+            preparing = run.operations.get(name + PREPARE)
+            if preparing is None:
+                return OperationStatus(name, "waiting")
+            failed = preparing.phase is Phase.FAILED
+            return OperationStatus(name, "failed" if failed else "waiting", reason=preparing.reason)
         undo = name + COMPENSATE
-        compensation = self._operation(undo) if undo in self._run.operations else None
-        if operation.phase is Phase.DONE:
-            state = "compensated" if compensation and compensation.state == "done" else "done"
-        elif operation.having(Standing.RUNNING):
-            state = "accepted" if operation.having(Standing.RUNNING)[-1].accepted else "running"
-        elif operation.phase is Phase.FAILED:
-            state = "failed"
-        else:
-            state = "unknown" if operation.in_doubt else "waiting"
-        key = keys.idempotency_key(self.id, name, operation.key)
+        compensation = self._operation(undo) if undo in run.operations else None
+        items = tuple(self._operation(f"{name}[{index}]") for index in range(operation.begun))
+        state = _state_of(operation)
+        if (state == "done" and compensation and compensation.state == "done") or (
+            "compensated" in (states := {each.state for each in items}) and "done" not in states
+        ):
+            state = "compensated"
+        elif state == "waiting" and (states - {"waiting"} or operation.child):
+            state = "running"
+        asleep = state == "waiting" and operation.attempt_at > self._snapshot.now
+        until = operation.attempt_at if asleep else inf
+        if state == "waiting" and step and step.signal:
+            until = expires_at(run, step, operation)
         return OperationStatus(
-            name, state, len(operation.attempts), operation.reason, key, compensation
+            name,
+            state,
+            len(operation.attempts),
+            operation.reason,
+            keys.idempotency_key(self.id, name, operation.key),
+            compensation,
+            items,
+            operation.child.run_id if operation.child else None,
+            None if until == inf else datetime.fromtimestamp(min(until, LAST_DAY), UTC),
         )
+
+
+def _state_of(operation: Operation) -> str:
+    if operation.phase in (Phase.DONE, Phase.SKIPPED):
+        return operation.phase.value
+    if running := operation.having(Standing.RUNNING):
+        return "accepted" if running[-1].accepted else "running"
+    if operation.phase is Phase.FAILED:
+        return "failed"
+    return "unknown" if operation.in_doubt else "waiting"

@@ -107,7 +107,7 @@ def start(saga: str, source: str, wait: bool, timeout: float | None) -> None:
         raise NotFound(f"there is no saga {saga!r}. {suggestion(saga, engine.sagas)}")
     definition, storage = engine.sagas[saga], engine.settings.storage
     data = _parse(_read(source, storage.max_bytes), "the input")
-    accepted = definition.input.accept(data, storage, as_json=True)
+    accepted = definition.accept(data, storage, as_json=True)
     [run] = start_accepted(definition, [accepted], engine.framework.link(engine))
     click.echo(run.id)
     status = run.wait(timeout) if wait or timeout is not None else None

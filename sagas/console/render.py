@@ -1,6 +1,6 @@
 """Runs as text. Lines are never wrapped or cut, so that ids survive a pipe."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 import click
@@ -106,13 +106,18 @@ def _moment(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S}"
 
 
-def _columns(rows: Iterable[Sequence[str]], indent: str = "") -> None:
+def aligned(rows: Iterable[Sequence[str]], styled: bool = False) -> Iterator[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (
-            (click.style(cell, _COLOURS[cell]) if cell in _COLOURS else cell)
+            (click.style(cell, _COLOURS[cell]) if styled and cell in _COLOURS else cell)
             + " " * (width - len(cell))
             for cell, width in zip(row, widths, strict=True)
         )
-        click.echo((indent + "  ".join(padded)).rstrip())
+        yield "  ".join(padded).rstrip()
+
+
+def _columns(rows: Iterable[Sequence[str]], indent: str = "") -> None:
+    for line in aligned(rows, styled=True):
+        click.echo(indent + line)

@@ -1,7 +1,7 @@
 """The Flask extension."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from celery import Celery, signals
@@ -11,7 +11,7 @@ from sagas.console.cli import hosted
 from sagas.core.errors import ConfigurationError
 from sagas.runtime import installation, joining
 from sagas.runtime.engine import Engine
-from sagas.runtime.framework import Atomic, Framework, guarded
+from sagas.runtime.framework import Atomic, Framework, in_session
 from sagas.runtime.links import Link
 
 
@@ -28,7 +28,7 @@ class Sagas:
         if celery := celery or self._celery or app.extensions.get("celery"):
             installation.install(celery)
         try:
-            engine = installation.current()
+            engine = installation.installed()
         except ConfigurationError:
             raise ConfigurationError(
                 "Sagas needs the Celery app: call init_app(app, celery), or set "
@@ -78,17 +78,15 @@ class _Flask(Framework):
                 yield atomic
             return
         session = self._db.session()
-        with session.begin():
-            link, connection = joining.join(engine, session), session.connection()
+        with in_session(session) as atomic:
+            link = joining.join(engine, session)
             if not link.in_transaction:
                 raise ConfigurationError("an atomic operation cannot use an AUTOCOMMIT session")
-            with link.writing(several=True), guarded(connection) as execute:
+            with link.writing(several=True):
+                yield atomic
 
-                def after_flush(statement: Any, values: Any) -> Any:
-                    session.flush()
-                    return execute(statement, values)
-
-                yield Atomic(connection, after_flush)
+    def own_transaction(self) -> AbstractContextManager[Atomic] | None:
+        return in_session(self._db.session()) if self._db else None
 
     def _drop_inherited_connections(self, **_: Any) -> None:
         if self._db:

@@ -1,7 +1,10 @@
 """The state machine. No I/O, clock or randomness.
 
-Read in this order: `plan` and `state` (the data), `events` (what can happen), `evidence` and
-`replies` (what an answer proves), `moves` (what an operation does next), `advance` (what a run does
-next), `choreography` (the same for a flow), `repairs` (the operator's verbs), and `decide`, which
-joins them.
+Read in this order:
+
+- `plan`, `state` and `events`: the data, and what can happen.
+- `evidence` and `replies`: what an answer proves. `moves`: what an operation does next.
+- `advance`: what a run does next, with `sequence` and `unwinding` for its two directions.
+- `fanout`, `signals`, `children`, `locks` and `choreography`: one shape each.
+- `repairs`: the operator's verbs. `decide` joins them all.
 """

@@ -2,12 +2,12 @@
 
 from math import inf
 
-from sagas.core import choreography
+from sagas.core import children, choreography, fanout, locks, sequence, signals, unwinding
 from sagas.core.draft import Draft
 from sagas.core.events import Notice
 from sagas.core.evidence import fail, park
-from sagas.core.moves import Fail, Park, Send, next_move, waits_its_turn
-from sagas.core.plan import COMPENSATE, HOOK, FlowPlan, action_of, is_hook
+from sagas.core.moves import Fail, Park, Send, in_flight, next_move
+from sagas.core.plan import COMPENSATE, HOOK, PREPARE, FlowPlan, action_of, is_hook, step_of
 from sagas.core.state import (
     RESTING,
     Cause,
@@ -15,7 +15,6 @@ from sagas.core.state import (
     Operation,
     Phase,
     Queued,
-    RunState,
     Standing,
     State,
 )
@@ -24,14 +23,15 @@ from sagas.core.state import (
 def advance(draft: Draft) -> None:
     run, flow = draft.run, draft.plan.flow
     while True:
-        for operation in draft.edit_live():
-            _conclude(draft, operation)
+        _conclude_all(draft)
         if flow:
             choreography.record_events(draft, flow)
         if run.holds or not (_go_on_in_flow(draft, flow) if flow else _go_on(draft)):
             break
-    stalls_at = choreography.watch(draft, flow, _busy(run)) if flow else inf
+    stalls_at = choreography.watch(draft, flow, bool(in_flight(run))) if flow else inf
     _enter_state(draft)
+    if run.progress.locks:
+        locks.follow_state(draft)
     run.due_at = min([stalls_at, *(_schedule(draft, each) for each in draft.edit_live())])
     draft.progress.live = tuple(
         each.name
@@ -47,19 +47,35 @@ def stranded_at(draft: Draft, operation: Operation, queued: Queued) -> float:
     return max(queued.since, draft.run.created_at) + draft.plan.policy(operation.name).patience
 
 
+def _conclude_all(draft: Draft) -> None:
+    was_unwinding = draft.run.unwinding
+    # Items before their steps, which end with them.
+    for operation in sorted(draft.edit_live(), key=lambda each: each.begun):
+        _conclude(draft, operation)
+    if draft.run.unwinding != was_unwinding:  # which the ones before the failure have not seen
+        _conclude_all(draft)
+
+
 def _conclude(draft: Draft, operation: Operation) -> None:
     """Ends an operation that has no move left, and draws the consequence for the run."""
-    run, progress = draft.run, draft.progress
+    run, name = draft.run, operation.name
+    step = draft.plan.action(step_of(name))
     if operation.phase is Phase.OPEN and not operation.hold:
         match next_move(run, operation, draft.now):
             case Fail(reason):
                 fail(draft, operation, reason)
             case Park(reason):
                 park(draft, operation, Cause.UNKNOWN, reason)
-    step = draft.plan.action(operation.name)
-    position = run.position(action_of(operation.name))
+    if step and operation.phase is Phase.OPEN:
+        if step.concurrency and name == step.name:
+            fanout.conclude(draft, step, operation)
+        elif step.signal and name == step.name:
+            signals.conclude(draft, step, operation)
+        elif step.child:
+            children.conclude(draft, operation)
+    position = run.position(action_of(name))
     if operation.phase is Phase.FAILED:
-        if operation.name.endswith(COMPENSATE):
+        if name.endswith(COMPENSATE):
             park(draft, operation, Cause.FAILED, f"the compensation failed: {operation.reason}")
         elif not step or step.best_effort:
             return
@@ -70,82 +86,54 @@ def _conclude(draft: Draft, operation: Operation) -> None:
         elif run.past_pivot:
             park(draft, operation, Cause.FAILED, f"it failed after the pivot: {operation.reason}")
         elif not run.unwinding:
-            progress.failure = Failure(operation.name, operation.reason)
+            unwinding.begin(draft, Failure(name.removesuffix(PREPARE), operation.reason))
     elif run.unwinding and position is not None:
-        # A late report takes the unwinding back up to its step.
-        progress.cursor = max(progress.cursor, position)
-        if step and step.pivot and operation.phase is Phase.DONE and not operation.tolerated:
+        unwinding.return_to(draft, operation, position)
+        if name in draft.plan.pivots and operation.phase is Phase.DONE and not operation.tolerated:
             park(draft, operation, Cause.PIVOT, "the pivot succeeded after unwinding had begun")
 
 
 def _go_on(draft: Draft) -> bool:
-    """Opens the next operation that is owed, if it is time. True if it did."""
-    run, progress = draft.run, draft.progress
-    if _busy(run):
-        return False
-    if run.unwinding:
-        return _undo_next(draft)
-    while progress.cursor < len(run.actions):
-        if run.actions[progress.cursor] not in run.operations:
-            draft.edit(run.actions[progress.cursor])
-            return True
-        progress.cursor += 1
-    return False
+    if draft.run.unwinding:
+        return unwinding.go_on(draft)
+    return not draft.run.lacks_locks and sequence.go_on(draft)
 
 
 def _go_on_in_flow(draft: Draft, flow: FlowPlan) -> bool:
     run = draft.run
-    if run.unwinding and _busy(run):
+    if run.unwinding and in_flight(run):
         return False
-    if choreography.deliver(draft) or (run.unwinding and _undo_next(draft)):
+    if choreography.deliver(draft) or (run.unwinding and unwinding.go_on(draft)):
         return True
-    return not _busy(run) and choreography.end(draft, flow)
-
-
-def _undo_next(draft: Draft) -> bool:
-    actions, operations, progress = draft.run.actions, draft.run.operations, draft.progress
-    progress.cursor = min(progress.cursor, len(actions) - 1)
-    while progress.cursor >= 0:
-        action = operations.get(actions[progress.cursor])
-        if action and action.phase is Phase.DONE:
-            compensation = draft.plan.compensation(action.name)
-            if compensation and compensation not in operations:
-                draft.edit(compensation)
-                return True
-            if compensation and operations[compensation].phase is Phase.OPEN:
-                return False
-        progress.cursor -= 1
-    return False
-
-
-def _busy(run: RunState) -> bool:
-    return any(
-        each.phase is Phase.OPEN and not is_hook(each.name) and not waits_its_turn(run, each)
-        for each in run.live()
-    )
+    return not in_flight(run) and choreography.end(draft, flow)
 
 
 def _enter_state(draft: Draft) -> None:
-    run, before, busy = draft.run, draft.before, _busy(draft.run)
+    run, before, busy = draft.run, draft.before, in_flight(draft.run)
+    at_end = run.progress.ended if run.plan.flow else run.progress.cursor == len(run.actions)
     if holds := run.holds:
         run.state = State.MANUAL_INTERVENTION
     elif run.unwinding:
         run.state = State.COMPENSATING if busy else State.FAILED
-    elif not busy and (draft.progress.ended or not draft.plan.flow):
+    elif at_end and not busy:
         run.state = State.COMPLETED
     elif before.state is not State.STARTED or any(each.attempts for each in run.live()):
         run.state = State.PENDING
     for name, hold in holds.items():
         if hold != before.holds.get(name):
             draft.note("parked", name, len(run.operations[name].attempts) or None, hold.reason)
-    if run.state is not before.state and run.state in RESTING:
+    if run.state is before.state:
+        return
+    if run.progress.parent and (run.state in RESTING or before.state in RESTING):
+        children.tell_parent(draft, run.progress.parent)
+    if run.state in RESTING:
         draft.progress.arrivals += 1
         if not holds:
             draft.note(run.state)
             draft.notices.append(_notice(draft))
         for hook in draft.plan.hooks:
             if hook.startswith(f"{HOOK}{run.state}."):
-                draft.edit(f"{hook}:{draft.progress.arrivals}")
+                draft.open(f"{hook}:{draft.progress.arrivals}")
 
 
 def _notice(draft: Draft) -> Notice:
@@ -170,8 +158,10 @@ def _schedule(draft: Draft, operation: Operation) -> float:
     if operation.lookup:
         times.append(min(operation.lookup.deadline, operation.lookup.lease_until))
     queued, operation.queued = operation.queued, None
-    parked = draft.run.state is State.MANUAL_INTERVENTION and not is_hook(operation.name)
-    if operation.phase is Phase.OPEN and not parked:
+    halted = draft.run.state is State.MANUAL_INTERVENTION or draft.run.lacks_locks
+    if operation.phase is Phase.OPEN and (is_hook(operation.name) or not halted):
+        if (step := draft.plan.action(operation.name)) and step.signal:
+            times.append(signals.expires_at(draft.run, step, operation))
         move = next_move(draft.run, operation, draft.now)
         if isinstance(move, Send) and move.at > draft.now:
             times += [move.at, move.until]

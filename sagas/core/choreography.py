@@ -24,7 +24,7 @@ def emit(draft: Draft, event: Emit) -> None:
         raise Refused("the flow has " + ("failed" if draft.run.unwinding else "completed"))
     if len(draft.progress.events) >= MAX_EVENTS:
         raise Refused(f"the flow has had {MAX_EVENTS:,} events, which is the limit")
-    operation = draft.edit(name)
+    operation = draft.open(name)
     operation.phase, operation.result = Phase.DONE, event.answer.value
     operation.emits = event.answer.emits
     draft.note("received", name)
@@ -52,7 +52,7 @@ def record_events(draft: Draft, flow: FlowPlan) -> None:
     if not draft.progress.events:
         _announce(draft, Emitted(flow.starts))
     for operation in draft.edit_live():
-        earlier = draft.before.operations.get(operation.name)
+        earlier = draft.original(operation.name)
         if operation.phase is not Phase.OPEN and operation.name != STALL:
             if earlier is None or earlier.phase is not operation.phase:
                 moved(draft)
@@ -76,7 +76,7 @@ def deliver(draft: Draft) -> bool:
         for step in draft.plan.steps:
             name = step.name if seen[event.name] == 1 else f"{step.name}[{seen[event.name]}]"
             if step.on == event.name and name not in run.operations:
-                draft.edit(name).event, opened = index, True
+                draft.open(name).event, opened = index, True
                 if not event.final:
                     progress.trail += (name,)
                     progress.cursor = len(progress.trail) - 1
@@ -117,7 +117,7 @@ def watch(draft: Draft, flow: FlowPlan, busy: bool) -> float:
     if draft.now < since + flow.deadline:
         # With nothing in flight, it looks for new subscribers ever less often.
         return min(since + flow.deadline, inf if busy else draft.now + max(1, draft.now - since))
-    stall = draft.edit(STALL)
+    stall = draft.edit(STALL) if STALL in run.operations else draft.open(STALL)
     stall.phase = Phase.DONE
     stall.hold = Hold(Cause.STALLED, f"nothing has happened for {flow.deadline:g} s: {_why(run)}")
     return inf

@@ -3,21 +3,25 @@
 from dataclasses import replace
 from typing import Any
 
-from sagas.core import choreography, evidence, keys, repairs, replies
+from sagas.core import children, choreography, evidence, keys, locks, repairs, replies, signals
 from sagas.core.advance import advance, stranded_at
 from sagas.core.draft import Draft
 from sagas.core.events import (
+    Admission,
     Answer,
     Cancel,
     Effects,
     Emit,
+    Errand,
     Event,
     Finding,
+    Letter,
     Outcome,
     Renew,
     Reply,
     Report,
     Resolve,
+    Signal,
     Start,
     Take,
     Tick,
@@ -47,6 +51,14 @@ def decide(run: RunState, event: Event, now: float) -> tuple[RunState, Effects]:
             replies.reply(draft, event)
         case Emit():
             choreography.emit(draft, event)
+        case Signal():
+            signals.receive(draft, event)
+        case Letter(errand=Errand.NEWS):
+            children.hear(draft, event)
+        case Letter(errand=Errand.UNDO):
+            repairs.undo_for_parent(draft)
+        case Letter(errand=Errand.ADMIT):
+            locks.admit(draft, event)
         case Tick():
             if run.plan.flow:
                 choreography.admit_subscribers(draft, event)
@@ -116,7 +128,11 @@ def _take(draft: Draft, event: Take) -> None:
             BARRIER_KEY_TTL if event.guarded else policy.key_ttl if policy.idempotent else None
         )
         claim |= {"key_ttl": key_ttl, "atomic": policy.atomic, "guarded": event.guarded}
-        operation.attempts.append(Attempt(**claim, settle=policy.settle))
+        counted = policy.max_in_flight > 0
+        operation.attempts.append(Attempt(**claim, settle=policy.settle, counted=counted))
+        task = keys.task_name(draft.plan.saga, operation.name)
+        message_id = keys.command_key(draft.run.id, operation.name, event.number)
+        draft.claims = Admission(task, event.token, message_id, policy)
         operation.lookup, operation.asked, operation.lookup_at = None, 0, 0
     draft.note("asked" if event.lookup else "claimed", operation.name, len(operation.attempts))
 
@@ -127,7 +143,7 @@ def _watch_queue(draft: Draft, operation: Operation, tick: Tick) -> None:
         return
     task = keys.task_name(draft.plan.saga, operation.name, queued.lookup)
     served = max(queued.since, tick.served.get((queued.queue, task), 0), tick.grace_until)
-    operation.queued = queued = replace(queued, since=served)
+    operation.queued = queued = replace(queued, since=draft.now if task in tick.gated else served)
     if draft.now >= stranded_at(draft, operation, queued):
         reason = f"no live worker has the handler {task} on the queue {queued.queue}"
         evidence.park(draft, operation, Cause.STRANDED, reason)

@@ -2,7 +2,8 @@
 
 from copy import copy
 
-from sagas.core.events import Effects, Entry, Message, Notice
+from sagas.core import keys
+from sagas.core.events import Admission, Effects, Entry, Errand, Letter, Message, Notice
 from sagas.core.plan import Plan
 from sagas.core.state import Operation, RunState
 
@@ -13,21 +14,29 @@ class Draft:
         self.now = now
         self.run = copy(before)
         self.run.progress = self.progress = copy(before.progress)
-        self.run.operations = dict(before.operations)
+        self.run.operations = before.operations.copy()
         self.notices: list[Notice] = []
+        self.letters: list[Letter] = []
+        self.claims: Admission | None = None
         self._edited: dict[str, Operation] = {}
+        self._originals: dict[str, Operation | None] = {}
         self._notes: list[tuple[str, str | None, int | None, str]] = []
 
     @property
     def plan(self) -> Plan:
         return self.run.plan
 
+    def open(self, name: str) -> Operation:
+        """An operation that the run has not had before."""
+        self._originals[name] = None
+        self.run.operations[name] = self._edited[name] = Operation(name)
+        return self.edit(name)
+
     def edit(self, name: str) -> Operation:
-        """The operation, opened if it is new, and live until the flow has looked at it."""
+        """The operation, which is live until `advance` has looked at it."""
         if name not in self._edited:
-            known = self.before.operations.get(name)
-            self._edited[name] = known.copy() if known else Operation(name)
-            self.run.operations[name] = self._edited[name]
+            self._originals[name] = original = self.before.operations[name]
+            self.run.operations[name] = self._edited[name] = original.copy()
         if name not in self.progress.live:
             self.progress.live += (name,)
         return self._edited[name]
@@ -35,25 +44,32 @@ class Draft:
     def edit_live(self) -> list[Operation]:
         return [self.edit(name) for name in self.progress.live]
 
+    def original(self, name: str) -> Operation | None:
+        return self._originals[name]
+
     def note(
         self, event: str, operation: str | None = None, attempt: int | None = None, detail: str = ""
     ) -> None:
         self._notes.append((event, operation, attempt, detail))
 
     def effects(self) -> Effects:
-        changed, send, withdraw = set(), [], []
+        changed, send, withdraw, letters = set(), [], [], list(self.letters)
         for name, operation in self._edited.items():
-            earlier = self.before.operations.get(name)
+            earlier = self._originals[name]
             if operation != earlier:
                 changed.add(name)
-                was, now = self._message(earlier), self._message(operation)
-                if was != now:
-                    withdraw += was
-                    send += now
+                if operation.queued != (earlier and earlier.queued):
+                    was, now = self._message(earlier), self._message(operation)
+                    if was != now:
+                        withdraw += was
+                        send += now
+                if earlier and (counted := _counted(earlier)):
+                    task = keys.task_name(self.plan.saga, name)
+                    for token in sorted(counted - _counted(operation)):
+                        letters.append(Letter(token, Errand.VACATE, self.run.id, task, token))
         history = tuple(Entry(note[0], self.run.state, *note[1:]) for note in self._notes)
-        return Effects(
-            frozenset(changed), history, tuple(send), tuple(withdraw), tuple(self.notices)
-        )
+        mail = (tuple(send), tuple(withdraw), tuple(self.notices), tuple(letters))
+        return Effects(frozenset(changed), history, *mail, self.claims)
 
     def _message(self, operation: Operation | None) -> list[Message]:
         if operation is None or operation.queued is None:
@@ -63,3 +79,11 @@ class Draft:
         remote = policy.remote_lookup if work.lookup else policy.remote
         address = (self.run.id, self.plan.saga, name, work.lookup, work.number)
         return [Message(*address, work.queue, policy.timeout, remote)]
+
+
+def _counted(operation: Operation) -> set[str]:
+    return {
+        each.token
+        for each in operation.attempts
+        if each.counted and not each.reported and each.stopped_at is None
+    }

@@ -1,12 +1,12 @@
 """What can happen to a run, and what the state machine asks for in return."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from sagas.core import keys
-from sagas.core.plan import Subscription
-from sagas.core.state import State
+from sagas.core.plan import Policy, Subscription
+from sagas.core.state import Child, Shape, State
 
 
 class Outcome(StrEnum):
@@ -30,6 +30,8 @@ class Answer:
     after: float | None = None
     new_key: bool = False
     emits: str = ""  # the event that the value is
+    shape: Shape | None = None  # from a `prepare`
+    child: str = ""  # the run that it started
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,35 @@ class Emit:
 
 
 @dataclass(frozen=True)
+class Signal:
+    step: str
+    value: str
+
+
+class Errand(StrEnum):
+    NEWS = auto()  # from a child to its parent
+    UNDO = auto()  # from a parent to its child
+    ADMIT = auto()  # to a run that now holds its locks
+    # These two are for the store, which has the queues for locks and limits.
+    LOCKS = auto()  # this run has come to want its locks, or is done with them
+    VACATE = auto()  # an attempt no longer counts as in flight
+
+
+@dataclass(frozen=True)
+class Letter:
+    """How one run's commit reaches another: through the outbox, at least once, in any order."""
+
+    id: str
+    errand: Errand
+    run_id: str
+    subject: str = ""  # the parent's operation, or the limited task
+    token: str = ""
+    tenure: int = 0
+    child: Child | None = None
+    results: str | None = None
+
+
+@dataclass(frozen=True)
 class Tick:
     """Time has passed. Carries what the sweeper knows of the workers."""
 
@@ -95,6 +126,7 @@ class Tick:
     # Workers that were cut off from the database are not counted as gone before this time.
     grace_until: float = 0
     subscriptions: Mapping[str, Sequence[Subscription]] = field(default_factory=dict)  # by flow
+    gated: Collection[str] = ()  # tasks whose work waits for a limit or a pause, not for a worker
 
 
 @dataclass(frozen=True)
@@ -116,7 +148,20 @@ class Resolve:
     reason: str = ""
 
 
-Event = Start | Take | Report | Finding | Reply | Emit | Tick | Cancel | Renew | Resolve
+Event = (
+    Start
+    | Take
+    | Report
+    | Finding
+    | Reply
+    | Emit
+    | Signal
+    | Letter
+    | Tick
+    | Cancel
+    | Renew
+    | Resolve
+)
 
 
 @dataclass(frozen=True)
@@ -168,6 +213,16 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Admission:
+    """The attempt that a commit claims, which a pause or a limit may forbid."""
+
+    task: str
+    token: str
+    message_id: str
+    policy: Policy
+
+
+@dataclass(frozen=True)
 class Effects:
     """What to commit with the new state. Messages are published only after that."""
 
@@ -176,6 +231,8 @@ class Effects:
     send: tuple[Message, ...] = ()
     withdraw: tuple[Message, ...] = ()
     notices: tuple[Notice, ...] = ()
+    letters: tuple[Letter, ...] = ()
+    claims: Admission | None = None
 
     def __bool__(self) -> bool:
         return bool(self.changed or self.history)
@@ -189,4 +246,6 @@ class Effects:
             tuple(each for each in self.send if each.id not in unsent) + later.send,
             self.withdraw + tuple(each for each in later.withdraw if each.id not in unsent),
             self.notices + later.notices,
+            self.letters + later.letters,
+            self.claims or later.claims,
         )

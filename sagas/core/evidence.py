@@ -5,7 +5,7 @@ from zlib import crc32
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
 from sagas.core.events import Answer, Finding, Outcome, Report, Tick
-from sagas.core.state import Attempt, Cause, Hold, Operation, Phase, Standing
+from sagas.core.state import Attempt, Cause, Child, Hold, Operation, Phase, Standing
 
 MAX_LOOKUP_DELAY = 60
 _KEPT_BY_A_BARRIER = (Outcome.DONE, Outcome.ACCEPTED, Outcome.REJECTED, Outcome.TRY_AGAIN)
@@ -117,6 +117,7 @@ def found_done(draft: Draft, operation: Operation, answer: Answer, key: int) -> 
 def finish(draft: Draft, operation: Operation, answer: Answer, key: int) -> None:
     operation.phase, operation.key, operation.emits = Phase.DONE, key, answer.emits
     operation.result, operation.reason, operation.lookup = answer.value, "", None
+    operation.shape = answer.shape or operation.shape
     if operation.hold and operation.hold.cause is not Cause.DISPUTED:
         operation.hold = None
     if answer.value is None and not draft.plan.never_parks(operation.name):
@@ -142,20 +143,26 @@ def park(draft: Draft, operation: Operation, cause: Cause, reason: str) -> None:
 
 
 def _succeeded(draft: Draft, operation: Operation, attempt: Attempt, answer: Answer) -> None:
-    if _may_be_second_effect(draft, operation, attempt) and not draft.plan.never_parks(
+    if _may_be_second_effect(operation, attempt, draft.now) and not draft.plan.never_parks(
         operation.name
     ):
         dispute(operation, f"attempt {attempt.number} succeeded, and may not be the only effect")
     attempt.standing = Standing.DONE
-    if operation.result is None:
+    if answer.child:
+        operation.child = Child(answer.child)
+    elif operation.result is None:
         finish(draft, operation, answer, attempt.key)
 
 
 def _errored(draft: Draft, operation: Operation, attempt: Attempt, reason: str) -> None:
+    lands_by = draft.now + attempt.settle
     if operation.phase is Phase.DONE:
-        contradicts = _may_be_second_effect(draft, operation, attempt)
+        contradicts = _may_be_second_effect(operation, attempt, lands_by)
     else:
-        contradicts = attempt.standing is Standing.JUDGED
+        # A lookup would find one effect, and could not tell that there are two.
+        rivals = any(other is not attempt for other in operation.in_doubt)
+        outlived_key = rivals and lands_by > operation.key_expiry(attempt.key)
+        contradicts = attempt.standing is Standing.JUDGED or outlived_key
         operation.phase, operation.waiting_since = Phase.OPEN, draft.now
         back_off(draft, operation, reason)
     if contradicts and not draft.plan.never_parks(operation.name):
@@ -208,9 +215,9 @@ def _not_entered(draft: Draft, operation: Operation, attempt: Attempt, answer: A
         park(draft, operation, Cause.UNBOUND, f"its handler cannot be called: {answer.reason}")
 
 
-def _may_be_second_effect(draft: Draft, operation: Operation, attempt: Attempt) -> bool:
+def _may_be_second_effect(operation: Operation, attempt: Attempt, lands_by: float) -> bool:
     """Effects are counted by attempt and key: only one live idempotent key makes two into one."""
-    key_is_live = draft.now <= operation.key_expiry(attempt.key)
+    key_is_live = lands_by <= operation.key_expiry(attempt.key)
     if operation.phase is Phase.DONE and attempt.standing is Standing.JUDGED:
         if not (key_is_live and attempt.key == operation.key):
             return True
@@ -241,7 +248,9 @@ def back_off(draft: Draft, operation: Operation, reason: str, after: float | Non
         policy = draft.plan.policy(operation.name)
         ceiling = min(policy.max_delay, policy.delay * 2 ** min(max(operation.spent - 1, 0), 60))
         # A hash spreads runs that failed together as well as a random number would.
-        spread = crc32(f"{draft.run.id}{operation.name}{len(operation.attempts)}".encode()) / 2**32
+        spread = (
+            crc32(f"{draft.run.id[-12:]}{operation.name}{len(operation.attempts)}".encode()) / 2**32
+        )
         after = ceiling * (1 + spread) / 2
     operation.reason, operation.attempt_at = reason, draft.now + after
 

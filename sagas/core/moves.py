@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from math import inf
 
-from sagas.core.plan import COMPENSATE, Policy, action_of
-from sagas.core.state import Operation, RunState, Standing
+from sagas.core.plan import COMPENSATE, Policy, action_of, is_hook
+from sagas.core.state import Operation, Phase, RunState, Standing
 
 UNWANTED = "no longer wanted"
 
@@ -37,7 +37,7 @@ class Park:
 
 def next_move(run: RunState, operation: Operation, now: float) -> Send | Wait | Fail | Park:
     policy = run.plan.policy(operation.name)
-    if operation.having(Standing.RUNNING):
+    if operation.having(Standing.RUNNING) or _has_no_handler(run, operation):
         return Wait()
     if operation.in_doubt:
         return Wait() if operation.lookup else _establish(run, operation, policy, now)
@@ -61,6 +61,25 @@ def waits_its_turn(run: RunState, operation: Operation) -> bool:
         and not operation.in_doubt
         and (run.position(action_of(operation.name)) or 0) < run.progress.cursor
     )
+
+
+def in_flight(run: RunState) -> list[Operation]:
+    """The open operations that the run waits for."""
+    return [
+        each
+        for each in run.live()
+        if each.phase is Phase.OPEN and not is_hook(each.name) and not waits_its_turn(run, each)
+    ]
+
+
+def _has_no_handler(run: RunState, operation: Operation) -> bool:
+    """A signal, a step over items or a child run ends by what happens around it."""
+    step = run.plan.action(action_of(operation.name))
+    if step is None:
+        return False
+    if step.child and (operation.child or operation.name.endswith(COMPENSATE)):
+        return True
+    return operation.name == step.name and (step.signal or step.concurrency > 0)
 
 
 def _establish(run: RunState, operation: Operation, policy: Policy, now: float) -> Send | Park:

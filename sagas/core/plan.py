@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from sagas.core.cached import cached_property
 
 COMPENSATE = ".compensate"
+PREPARE = ".prepare"  # evaluates a step's `when`, `each` and `delay`
 RECONCILE = ".reconcile"
 HOOK = "on."
 _INSTANCE = re.compile(r"\[\d+\]|:.*")
@@ -31,6 +32,13 @@ class Policy:
     # The names under which another service runs the handler and the reconciler.
     remote: str = ""
     remote_lookup: str = ""
+    # Across all workers: attempts at once, and attempts in so many seconds.
+    max_in_flight: int = 0
+    rate: tuple[int, float] | None = None
+
+    @property
+    def limited(self) -> bool:
+        return bool(self.max_in_flight or self.rate)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,12 @@ class StepPlan:
     name: str
     pivot: bool = False
     best_effort: bool = False
+    needs: tuple[str, ...] | None = None  # None is every earlier step
+    prepared: bool = False
+    concurrency: int = 0  # of its items; 0 for a step without `each`
+    child: bool = False
+    signal: bool = False
+    signal_timeout: float | None = None
     # In a flow: the event that it takes, those that it may return, and the one for its failure.
     on: str = ""
     emits: tuple[str, ...] = ()
@@ -85,8 +99,16 @@ class Plan:
         return {name: position for position, name in enumerate(self.names)}
 
     @cached_property
-    def pivot(self) -> StepPlan | None:
-        return next((step for step in self.steps if step.pivot), None)
+    def pivots(self) -> tuple[str, ...]:
+        return tuple(step.name for step in self.steps if step.pivot)
+
+    @cached_property
+    def branches(self) -> tuple[StepPlan, ...]:
+        return tuple(step for step in self.steps if step.needs is not None)
+
+    @cached_property
+    def fans_out(self) -> bool:
+        return any(step.concurrency for step in self.steps)
 
     @cached_property
     def hooks(self) -> tuple[str, ...]:
@@ -96,7 +118,7 @@ class Plan:
         return self.policies[handler_of(operation)]
 
     def action(self, operation: str) -> StepPlan | None:
-        """The step, unless the operation is a compensation or a hook."""
+        """The step, if the operation is its action."""
         position = self.positions.get(handler_of(operation))
         return None if position is None else self.steps[position]
 
@@ -130,7 +152,11 @@ def action_of(operation: str) -> str:
 
 
 def step_of(operation: str) -> str:
-    return action_of(handler_of(operation))
+    return action_of(handler_of(operation)).removesuffix(PREPARE)
+
+
+def item_of(operation: str) -> int | None:
+    return int(operation.partition("[")[2].partition("]")[0]) if "[" in operation else None
 
 
 def is_hook(operation: str) -> bool:

@@ -3,36 +3,51 @@
 from datetime import UTC, datetime
 from math import ceil, inf
 
-from sagas.core import choreography
+from sagas.core import choreography, unwinding
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
 from sagas.core.events import Cancel, Outcome, Renew, Resolve
 from sagas.core.evidence import finish, judge_not_done
-from sagas.core.plan import is_hook
-from sagas.core.state import Cause, Failure, Operation, Phase, Standing, State
+from sagas.core.plan import PREPARE, is_hook
+from sagas.core.state import Cause, Failure, Operation, Phase, RunState, Standing, State
 
 _PASSING = (Cause.UNKNOWN, Cause.UNBOUND, Cause.STRANDED)
 
 
 def cancel(draft: Draft, event: Cancel) -> None:
-    run = draft.run
-    pivot = draft.plan.pivot and run.operations.get(draft.plan.pivot.name)
-    if run.state is State.FAILED:
-        raise Refused("the run has already failed and been rolled back")
-    if run.unwinding:
-        raise Refused("the run is already unwinding")
-    if pivot and pivot.phase is Phase.DONE:
-        raise Refused(f"the pivot {pivot.name} is done, so the run can only go forward")
-    if pivot and pivot.in_doubt:
-        raise Refused(
-            f"the pivot {pivot.name} has been sent; the run can be cancelled only once "
-            "that is known not to be done"
-        )
-    if run.state is State.COMPLETED or run.progress.ended:
+    if obstacle := _obstacle_to_unwinding(draft.run):
+        raise Refused(obstacle)
+    if draft.run.state is State.COMPLETED or draft.progress.ended:
         raise Refused("the run has already completed")
-    draft.note("cancelled", detail=event.reason)
-    draft.progress.failure = Failure(None, "cancelled" + (event.reason and f": {event.reason}"))
-    if run.plan.flow:
+    _unwind(draft, event.reason)
+
+
+def undo_for_parent(draft: Draft) -> None:
+    """Also a completed run. One that cannot unwind goes on, and its parent hears how it ends."""
+    if not _obstacle_to_unwinding(draft.run):
+        _unwind(draft, "its parent run is unwinding")
+
+
+def _obstacle_to_unwinding(run: RunState) -> str | None:
+    if run.state is State.FAILED:
+        return "the run has already failed and been rolled back"
+    if run.unwinding:
+        return "the run is already unwinding"
+    for pivot in run.pivots:
+        if pivot.phase is Phase.DONE:
+            return f"the pivot {pivot.name} is done, so the run can only go forward"
+        if pivot.in_doubt:
+            return (
+                f"the pivot {pivot.name} has been sent; the run can be cancelled only once "
+                "that is known not to be done"
+            )
+    return None
+
+
+def _unwind(draft: Draft, reason: str) -> None:
+    draft.note("cancelled", detail=reason)
+    unwinding.begin(draft, Failure(None, "cancelled" + (reason and f": {reason}")))
+    if draft.plan.flow:
         choreography.moved(draft)
     for operation in draft.edit_live():
         if operation.hold and operation.hold.cause in _PASSING:
@@ -55,16 +70,18 @@ def retry(draft: Draft, event: Renew) -> None:
         operation = draft.edit(name)
         # No rule can count two effects that are both in doubt, or take back a done one.
         disputed = operation.hold and operation.hold.cause is Cause.DISPUTED
-        if operation.phase is not Phase.DONE and not (disputed and len(operation.in_doubt) > 1):
+        several = disputed and len(operation.in_doubt) > 1
+        if operation.phase is not Phase.DONE and not several and not operation.child:
             _renew(draft, operation)
 
 
 def check_retry_helped(draft: Draft) -> None:
     if not draft.effects().send and (holds := draft.run.holds) and holds == draft.before.holds:
         name, hold = next(iter(holds.items()))
-        raise Refused(
-            f"a retry cannot help {name}: {hold.reason}. Check the provider and resolve it"
+        instead = (
+            "Repair that run" if hold.cause is Cause.CHILD else "Check the provider and resolve it"
         )
+        raise Refused(f"a retry cannot help {name}: {hold.reason}. {instead}")
 
 
 def resolve(draft: Draft, event: Resolve) -> None:
@@ -74,6 +91,10 @@ def resolve(draft: Draft, event: Resolve) -> None:
         raise Refused(f"the run has not begun an operation {name!r}; it has: {begun}")
     operation = draft.edit(name)
     cause = operation.hold and operation.hold.cause
+    if operation.hold and cause is Cause.CHILD:
+        raise Refused(f"{name} cannot be resolved: {operation.hold.reason}. Repair that run")
+    if name.endswith(PREPARE) and answer.outcome is Outcome.DONE:
+        raise Refused(f"{name} has no effect to vouch for; fix its code and retry")
     if cause is Cause.STALLED:
         raise Refused("a stalled flow can be retried or cancelled, but has nothing to resolve")
     unanswered = any(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from math import inf
 
-from sagas.core.plan import Plan, Subscription
+from sagas.core.plan import PREPARE, Plan, Subscription, handler_of
 
 
 class State(StrEnum):
@@ -25,6 +25,7 @@ class Phase(StrEnum):
     OPEN = auto()
     DONE = auto()
     FAILED = auto()
+    SKIPPED = auto()
 
 
 class Standing(StrEnum):
@@ -48,6 +49,7 @@ class Cause(StrEnum):
     FAILED = auto()  # it must succeed, and did not
     PIVOT = auto()  # the pivot succeeded after unwinding began
     STALLED = auto()  # a flow stood still past its deadline
+    CHILD = auto()  # its child run is parked
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,39 @@ class Failure:
 
     def __str__(self) -> str:
         return f"{self.step}: {self.reason}" if self.step else self.reason
+
+
+class Locking(StrEnum):
+    WAITING = auto()
+    HOLDING = auto()
+    RELEASED = auto()
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a step's `when`, `each` and `delay` came to."""
+
+    skip: bool = False
+    items: int = 0
+    not_before: float = 0
+    after: float = 0
+
+
+@dataclass(frozen=True)
+class Parent:
+    run_id: str
+    operation: str
+
+
+@dataclass(frozen=True)
+class Child:
+    """A child run, as it last described itself. `reason` is why it is parked or has failed."""
+
+    run_id: str
+    sequence: int = 0
+    state: State = State.STARTED
+    reason: str = ""
+    past_pivot: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,6 +133,7 @@ class Attempt(Claim):
     settle: float
     key_ttl: float | None = None  # None unless it was sent as idempotent
     atomic: bool = False
+    counted: bool = False  # against `max_in_flight`, until it reports or stops
     guarded: bool = False  # by the barrier of the service that runs it
     standing: Standing = Standing.RUNNING
     reported: bool = False
@@ -133,6 +169,12 @@ class Operation:
 
     event: int | None = None  # in a flow, the one that was delivered
     emits: str = ""  # the event that the result is
+
+    shape: Shape | None = None
+    begun: int = 0  # items
+    left_to_undo: int = 0  # items from the first that unwinding has yet to look at
+    child: Child | None = None
+    told_to_undo: bool = False
 
     def copy(self) -> "Operation":
         twin = copy(self)
@@ -193,6 +235,12 @@ class Progress:
     live: tuple[str, ...] = ()  # operations that are open, held or have an attempt not stopped
     arrivals: int = 0  # times the run came to rest, which keeps hook operations apart
 
+    locks: tuple[str, ...] = ()
+    locking: Locking = Locking.RELEASED
+    tenure: int = 0  # times it asked for its locks
+    parent: Parent | None = None
+    told_parent: int = 0
+
     events: tuple[Emitted, ...] = ()
     trail: tuple[str, ...] = ()  # the deliveries that a failure undoes, in the order they began
     joined: tuple[Subscription, ...] = ()  # subscribers that came after the start
@@ -216,12 +264,17 @@ class RunState:
 
     @property
     def past_pivot(self) -> bool:
-        pivot = self.plan.pivot
         if self.unwinding:
             return False
-        return (
-            self.plan.positions[pivot.name] < self.progress.cursor if pivot else self.progress.ended
-        )
+        return self.progress.ended or any(each.phase is Phase.DONE for each in self.pivots)
+
+    @property
+    def pivots(self) -> list[Operation]:
+        return [self.operations[name] for name in self.plan.pivots if name in self.operations]
+
+    @property
+    def lacks_locks(self) -> bool:
+        return bool(self.progress.locks) and self.progress.locking is not Locking.HOLDING
 
     @property
     def actions(self) -> Sequence[str]:
@@ -230,7 +283,7 @@ class RunState:
 
     def position(self, operation: str) -> int | None:
         if not self.plan.flow:
-            return self.plan.positions.get(operation)
+            return self.plan.positions.get(handler_of(operation).removesuffix(PREPARE))
         return self.progress.trail.index(operation) if operation in self.progress.trail else None
 
     def live(self) -> Iterator[Operation]:

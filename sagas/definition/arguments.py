@@ -1,48 +1,37 @@
 """Finds in a run what a handler names: as values for a call, or as JSON for a command."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache, partial
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.errors import InvalidInput
-from sagas.core.plan import COMPENSATE, action_of, handler_of, step_of
-from sagas.core.state import Attempt, Claim, Operation, Phase, RunState
+from sagas.core.fanout import stored_result
+from sagas.core.plan import COMPENSATE, action_of, handler_of, item_of, step_of
+from sagas.core.state import Attempt, Claim, Operation, RunState
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.choreography import REASON
 from sagas.definition.context import Context, Event
 from sagas.definition.fields import Fields
 from sagas.definition.secrets import Keyring
-from sagas.definition.steps import Step
+
+# Every item of a step reads the same list, which may be long. What comes back is not changed.
+_parsed_long = lru_cache(maxsize=16)(from_json)
+
+
+def _parsed(text: str) -> Any:
+    return _parsed_long(text) if len(text) > 2048 else from_json(text)
 
 
 @dataclass(frozen=True)
-class _Field:
-    model: Fields
-    data: dict[str, Any]
-    name: str
-
-    def value(self, keyring: Keyring, seen: list[Any]) -> Any:
-        return self.model.field(self.data, self.name, keyring, seen)
-
-    def json(self) -> Any:
-        return self.model.stored(self.data, self.name)
-
-
-@dataclass(frozen=True)
-class _Result:
-    step: Step[..., Any]
-    stored: str
-    emits: str
-
-    def value(self, keyring: Keyring, seen: list[Any]) -> Any:
-        return self.step.restore(self.stored, self.emits, keyring, seen)
-
-    def json(self) -> Any:
-        return from_json(self.stored)
+class _Value:
+    json: Callable[[], Any]
+    restore: Callable[[Keyring, list[Any]], Any]
 
 
 class Arguments:
@@ -54,53 +43,80 @@ class Arguments:
         handler = placed.operation.reconciler if lookup else placed.operation.handler
         assert handler, "a worker takes only lookups whose reconciler it has"
         self.operation, self.handler = placed.operation, handler
-        sources = {each: placed.bind.get(each, each) for each in handler.parameters}
-        self.contexts = [each for each, source in sources.items() if source == "ctx"]
-        self._found = {
-            each: self._find(each, source) for each, source in sources.items() if source != "ctx"
-        }
+        self.contexts: list[str] = []
+        self._found: dict[str, _Value | None] = {}
+        for parameter in handler.parameters:
+            if (source := placed.source(parameter)) == "ctx":
+                self.contexts.append(parameter)
+                continue
+            index = item_of(operation) if parameter in placed.each else None
+            if parameter in placed.each and index is None:
+                raise InvalidInput(f"this run was started before {operation} had each=")
+            self._found[parameter] = found = self._find(source, index)
+            if found is None and not handler.accepts_none(parameter):
+                raise InvalidInput(f"{handler.name} names {source!r}, which this run does not have")
 
     def values(self, keyring: Keyring, seen: list[Any]) -> dict[str, Any]:
         """Adds each secret that it opens to `seen`."""
-        return {name: each and each.value(keyring, seen) for name, each in self._found.items()}
+        return {name: each and each.restore(keyring, seen) for name, each in self._found.items()}
 
     def json(self) -> dict[str, Any]:
         return {name: each and each.json() for name, each in self._found.items()}
 
     @cached_property
-    def _input(self) -> dict[str, Any]:
-        return dict(from_json(self._stored_input))
+    def _input(self) -> Any:
+        return _parsed(self._stored_input)
 
-    def _find(self, parameter: str, source: str) -> _Field | _Result | None:
-        saga, undoes = self._saga, source == "result" and self._name.endswith(COMPENSATE)
-        if not undoes and (event := saga.trigger(self._name)) and source in event.fields:
-            return _Field(event, self._event_data, source)
-        if not undoes and source in saga.input.fields:
-            return _Field(saga.input, self._input, source)
-        name = action_of(self._name) if undoes else source
-        operation = self._run.operations.get(name)
-        if operation and operation.phase is Phase.DONE and operation.result is not None:
-            if step_of(name) not in saga.steps:
-                raise InvalidInput(f"the step {name} is no longer defined; retire it instead")
-            return _Result(saga.steps[step_of(name)], operation.result, operation.emits)
-        if self.handler.accepts_none(parameter):
+    def _find(self, source: str, index: int | None) -> _Value | None:
+        saga = self._saga
+        if source == "result" and self._name.endswith(COMPENSATE):
+            return self._result(action_of(self._name), None)
+        if (event := saga.trigger(self._name)) and source in event.fields:
+            return _field(event, self._event_data, source, index)
+        if source in saga.input.fields:
+            return _field(saga.input, self._input, source, index)
+        if index is not None and (step := self._run.plan.action(source)) and step.concurrency:
+            return self._result(f"{source}[{index}]", None)
+        return self._result(source, index)
+
+    def _result(self, name: str, index: int | None) -> _Value | None:
+        stored = stored_result(self._run, name)
+        if stored is None:
             return None
-        raise InvalidInput(f"{self.handler.name} names {source!r}, which this run does not have")
+        if step_of(name) not in self._saga.steps:
+            raise InvalidInput(f"the step {name} is no longer defined; retire it instead")
+        restore = partial(self._saga.restore, name)
+        if index is None:
+            emits = self._run.operations[name].emits
+            return _Value(partial(_parsed, stored), partial(restore, stored, emits))
+        item = _parsed(stored)[index]
+        return _item(item, partial(restore, to_json([item]).decode(), ""))
 
     @cached_property
     def _event_data(self) -> dict[str, Any]:
         run = self._run
         index = run.operations[action_of(self._name)].event
         if not index:
-            return self._input
+            return dict(self._input)
         event = run.progress.events[index]
         source = run.operations.get(event.source)
         if source and source.emits == event.name and source.result:
             return dict(from_json(source.result))
         ends_it = run.plan.flow and event.name == run.plan.flow.fails
-        return self._input | {
+        return dict(self._input) | {
             REASON: source.reason if source and not ends_it else str(run.progress.failure)
         }
+
+
+def _field(model: Fields, data: dict[str, Any], name: str, index: int | None) -> _Value:
+    if index is None:
+        return _Value(partial(model.stored, data, name), partial(model.field, data, name))
+    item = model.stored(data, name)[index]
+    return _item(item, partial(model.field, {name: [item]}, name))
+
+
+def _item(json: Any, restore_list_of_one: Callable[[Keyring, list[Any]], Any]) -> _Value:
+    return _Value(lambda: json, lambda *given: next(iter(restore_list_of_one(*given))))
 
 
 def context_of(run: RunState, name: str, claim: Claim) -> Context:

@@ -9,14 +9,15 @@ from pydantic import BaseModel
 
 from sagas.core.errors import DefinitionError
 from sagas.core.events import Answer, Outcome
-from sagas.core.plan import COMPENSATE, HOOK, Plan, Policy, handler_of
-from sagas.core.state import RESTING, State
+from sagas.core.plan import COMPENSATE, HOOK, Plan, Policy, handler_of, step_of
+from sagas.core.state import RESTING, Shape, State
 from sagas.definition.codec import Storage
 from sagas.definition.fields import Fields
 from sagas.definition.handlers import Handler
-from sagas.definition.inputs import InputModel
+from sagas.definition.inputs import InputModel, ValidInput
 from sagas.definition.names import checked_name, importing_module, suggestion
 from sagas.definition.options import HookOptions
+from sagas.definition.secrets import Keyring
 from sagas.definition.steps import F, Operation, Step
 
 
@@ -26,6 +27,10 @@ class Placed:
 
     operation: Operation[..., Any]
     bind: Mapping[str, str] = field(default_factory=dict)
+    each: Mapping[str, str] = field(default_factory=dict)  # parameters that take one item of a list
+
+    def source(self, parameter: str) -> str:
+        return self.each.get(parameter) or self.bind.get(parameter, parameter)
 
     def handlers(self) -> Iterator[Handler]:
         yield self.operation.handler
@@ -50,6 +55,15 @@ class Blueprint(ABC):
 
     @abstractmethod
     def plan(self) -> Plan: ...
+
+    def accept(self, input: object, storage: Storage, as_json: bool = False) -> ValidInput:
+        return self.input.accept(input, storage, as_json)
+
+    def restore(
+        self, name: str, stored: str, emits: str, keyring: Keyring, seen: list[Any] | None = None
+    ) -> Any:
+        """The result of a step, or of one of its items."""
+        return self.steps[step_of(name)].restore(stored, emits, keyring, seen)
 
     def trigger(self, operation: str) -> Fields | None:
         """In a flow, the event whose fields this operation may name."""
@@ -86,6 +100,8 @@ class Blueprint(ABC):
     def done(
         self, operation: str, value: object, storage: Storage, as_json: bool = False
     ) -> Answer:
+        if isinstance(value, Shape):
+            return Answer(Outcome.DONE, value="null", shape=value)
         # Nothing can name the result of a compensation or a hook, so none is kept.
         step = self.steps.get(handler_of(operation))
         return step.done(value, storage, as_json) if step else Answer(Outcome.DONE, value="null")
@@ -124,14 +140,15 @@ class Blueprint(ABC):
         name: str,
         bind: Mapping[str, str],
         check: Callable[[str, Placed], None],
+        each: Mapping[str, str] | None = None,
     ) -> None:
         """Also whatever is attached to the step later."""
 
         def place() -> None:
             self._check_not_started()
-            parts = {name: Placed(step, bind)}
+            parts = {name: Placed(step, bind, each or {})}
             if step.compensation:
-                parts[name + COMPENSATE] = Placed(step.compensation, bind)
+                parts[name + COMPENSATE] = Placed(step.compensation, bind, each or {})
             for label, part in parts.items():
                 check(label, part)
             self.operations |= parts

@@ -17,8 +17,17 @@ from sagas.definition.blueprint import Blueprint
 from sagas.definition.codec import Storage
 from sagas.definition.context import Context
 from sagas.definition.handlers import Handler
-from sagas.definition.outcomes import Accepted, Done, NotDone, Rejected, TryAgain, Unknown
+from sagas.definition.outcomes import (
+    Accepted,
+    Done,
+    NotDone,
+    Rejected,
+    TryAgain,
+    Unbindable,
+    Unknown,
+)
 from sagas.definition.secrets import scrubbed
+from sagas.definition.waits import Spawn
 
 MAX_REASON = 1000
 
@@ -34,6 +43,7 @@ class Call:
     lookup: bool
     secrets: list[Any] = field(default_factory=list)  # among the arguments
     error: BaseException | None = None
+    spawn: Spawn | None = None  # the child that the caller must start for this to be done
 
     def __call__(self, finish: Callable[[Awaitable[Any]], Any], connection: Any = None) -> Answer:
         """`finish` runs a coroutine to its end."""
@@ -56,6 +66,11 @@ class Call:
     def _answer(self, said: object) -> Answer:
         if isinstance(said, Accepted) and not self.lookup:
             return Answer(Outcome.ACCEPTED, after=said.within)
+        if isinstance(said, Spawn):
+            self.spawn = said
+            return Answer(Outcome.DONE, value="null")
+        if isinstance(said, Unbindable):
+            return Answer(Outcome.UNBOUND, str(said))
         if answer := _other_than_done(said):
             return answer
         if isinstance(said, BaseException):

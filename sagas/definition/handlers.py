@@ -1,7 +1,7 @@
 """A user's function, and what its signature says."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace, UnionType
 from typing import Any, Literal, Never, NoReturn, Union, get_args, get_origin, get_type_hints
 
@@ -69,3 +69,20 @@ class Handler:
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def taking(
+    names: Iterable[str], call: Callable[[dict[str, Any]], Any], name: str, returns: Any = Any
+) -> Callable[..., Any]:
+    """A handler that the engine makes, which names these things."""
+
+    def handler(**values: Any) -> Any:
+        return call(values)
+
+    parameters = [
+        inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY, annotation=Any)
+        for each in dict.fromkeys(names)
+    ]
+    vars(handler).update(__signature__=inspect.Signature(parameters, return_annotation=returns))
+    handler.__name__ = name
+    return handler

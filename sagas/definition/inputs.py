@@ -1,7 +1,7 @@
 """A saga's input: its business key, whether two are the same, and reading one field of it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import date, datetime
 from enum import Enum
@@ -28,6 +28,7 @@ class ValidInput:
     value: BaseModel
     stored: str
     generated: list[str]  # paths of the default_factory fields that the caller did not set
+    locks: tuple[str, ...] = ()
 
 
 class InputModel(Fields):
@@ -54,12 +55,17 @@ class InputModel(Fields):
         key = self.key_text(tuple(getattr(value, name) for name in self.key))
         return ValidInput(key, value, stored, list(_generated(value, "")))
 
+    def wanted(self, offered: Collection[str]) -> list[str]:
+        """The fields to fill in by name: the required ones, and any other that is on offer."""
+        fields = self.model.model_fields.items()
+        return [name for name, info in fields if info.is_required() or name in offered]
+
     def key_text(self, key: object) -> str:
         values = key if isinstance(key, tuple) else (key,)
         label = f"the key ({', '.join(self.key)})"
         if len(values) != len(self.key):
             raise InvalidInput(f"{label} has {len(self.key)} parts, not {len(values)}")
-        parts = [_key_part(value, label) for value in values]
+        parts = [key_part(value, label) for value in values]
         text = parts[0] if len(parts) == 1 else json.dumps(parts, ensure_ascii=False)
         if len(text.encode()) > MAX_KEY_BYTES:
             raise InvalidInput(f"{label} is longer than the limit of {MAX_KEY_BYTES} bytes")
@@ -92,7 +98,7 @@ class InputModel(Fields):
         return different
 
 
-def _key_part(value: object, label: str) -> str:
+def key_part(value: object, label: str) -> str:
     value = value.value if isinstance(value, Enum) else value
     # Equal floats, decimals and times can be spelled in several ways, which would be several keys.
     if not isinstance(value, str | int | UUID | date) or isinstance(value, datetime):

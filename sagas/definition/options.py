@@ -1,7 +1,7 @@
 """The options of an operation, checked at import."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from json import JSONDecodeError
 from typing import Any, Literal, TypedDict, get_type_hints
@@ -17,6 +17,7 @@ Role = Literal["action", "compensation", "hook", "subscriber", "participant"]
 ExceptionTypes = type[Exception] | Sequence[type[Exception]]
 
 HOUR = 3600
+MAX_LIMIT = 100_000  # each attempt that counts against a limit is a row to count
 MAX_ATTEMPTS = 1000  # every attempt is kept with its operation
 # A lost reply can surface as any of these, so none of them proves that nothing happened.
 _LOST_REPLIES = (
@@ -43,10 +44,7 @@ class Retry:
     max_delay: Duration = 300
 
     def __post_init__(self) -> None:
-        if type(self.attempts) is not int or not 1 <= self.attempts <= MAX_ATTEMPTS:
-            raise DefinitionError(
-                f"attempts must be a whole number from 1 to {MAX_ATTEMPTS}, not {self.attempts!r}"
-            )
+        whole_number("attempts", self.attempts, MAX_ATTEMPTS)
         seconds("delay", self.delay)
         seconds("max_delay", self.max_delay)
 
@@ -68,9 +66,21 @@ class OperationOptions(HookOptions, MeaningOptions, total=False):
     idempotent: bool
     key_ttl: Duration
     atomic: bool
+    max_in_flight: int
+    rate_limit: str
 
 
-class StepOptions(OperationOptions, total=False):
+class ShapeOptions(TypedDict, total=False):
+    """Where and how often a step stands in one saga."""
+
+    needs: Sequence[Any]
+    when: Callable[..., object]
+    each: Mapping[str, str]
+    concurrency: int
+    delay: Duration | Callable[..., object]
+
+
+class StepOptions(OperationOptions, ShapeOptions, total=False):
     name: str
     pivot: bool
     best_effort: bool
@@ -130,7 +140,26 @@ def policy_from(role: Role, options: Mapping[str, Any]) -> Policy:
         reconciled=False,
         patience=7 * 24 * HOUR if hook else HOUR,
         remote=options.get("remote", ""),
+        max_in_flight=whole_number("max_in_flight", options["max_in_flight"], MAX_LIMIT)
+        if "max_in_flight" in options
+        else 0,
+        rate=_rate(options["rate_limit"]) if "rate_limit" in options else None,
     )
+
+
+def whole_number(name: str, value: object, most: int) -> int:
+    if type(value) is not int or not 1 <= value <= most:
+        raise DefinitionError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
+    return value
+
+
+def _rate(text: object) -> tuple[int, float]:
+    found = re.fullmatch(r"(\d{1,9})/([smh])", text) if isinstance(text, str) else None
+    if not found:
+        raise DefinitionError(f"rate_limit must be like '10/s', '100/m' or '1000/h', not {text!r}")
+    return whole_number("rate_limit", int(found[1]), MAX_LIMIT), {"s": 1, "m": 60, "h": HOUR}[
+        found[2]
+    ]
 
 
 def exception_meanings(options: Mapping[str, Any]) -> dict[type, str]:

@@ -1,27 +1,48 @@
 """A saga as defined: its steps in order, and where each handler's arguments come from."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
+from pydantic_core import from_json, to_json
 
-from sagas.core.errors import DefinitionError
-from sagas.core.plan import Plan
+from sagas.core.errors import DefinitionError, InvalidInput
+from sagas.core.plan import COMPENSATE, PREPARE, Plan, StepPlan, step_of
 from sagas.core.state import State
 from sagas.definition.blueprint import Blueprint, Placed, reserved_names
+from sagas.definition.codec import Storage
+from sagas.definition.durations import Duration
+from sagas.definition.inputs import ValidInput
+from sagas.definition.locknames import LockNames
 from sagas.definition.names import checked_name, importing_module, suggestion
-from sagas.definition.options import StepOptions
-from sagas.definition.steps import P, R, Step, StepDecorator
+from sagas.definition.options import ShapeOptions, StepOptions, whole_number
+from sagas.definition.preparing import CONCURRENCY, MAX_CONCURRENCY, Preparation, too_many
+from sagas.definition.secrets import Keyring
+from sagas.definition.steps import SHAPE_OPTIONS, P, R, Step, StepDecorator
+from sagas.definition.waits import ChildStep, Signal
 
 AnyStep = TypeVar("AnyStep", bound=Step[..., Any])
+Bind = Mapping[str, str] | None
 
 
 class Orchestration(Blueprint):
     def __init__(
-        self, name: str, input: type[BaseModel], key: str | tuple[str, ...], publish: Sequence[str]
+        self,
+        name: str,
+        input: type[BaseModel],
+        key: str | tuple[str, ...],
+        publish: Sequence[str],
+        locks: Sequence[str],
     ) -> None:
         super().__init__(name, input, key, publish)
-        self._order: dict[str, int] = {}
+        self._locks = LockNames(name, locks, self.input)
+        self._plans: dict[str, StepPlan] = {}  # in order, without the retired ones
+        self._shapes: dict[str, Mapping[str, Any]] = {}
+        self._places: dict[str, int] = {}
+        self._ancestors: dict[str, set[str]] = {}  # of the steps that have `needs`
+        self._pivot: str | None = None  # the latest
+        self._fanned_fields: set[str] = set()
 
     @overload
     def step(self, function: Callable[P, R], /) -> Step[P, R]: ...
@@ -33,84 +54,243 @@ class Orchestration(Blueprint):
             return lambda function: self.add(Step(function, options))
         return self.add(Step(function, options))
 
+    @overload
     def add(
-        self, step: AnyStep, *, name: str | None = None, bind: Mapping[str, str] | None = None
-    ) -> AnyStep:
-        """Adds a step made with `@sagas.step` after the ones so far."""
-        self._place(step, name, bind or {}, retired=False)
-        return step
+        self,
+        step: AnyStep,
+        *,
+        name: str | None = None,
+        bind: Bind = None,
+        **shape: Unpack[ShapeOptions],
+    ) -> AnyStep: ...
+    @overload
+    def add(
+        self,
+        step: "Orchestration",
+        *,
+        name: str | None = None,
+        bind: Bind = None,
+        best_effort: bool = False,
+        **shape: Unpack[ShapeOptions],
+    ) -> ChildStep: ...
+    def add(self, step: Any, *, name: str | None = None, bind: Bind = None, **shape: Any) -> Any:
+        """Adds a step made with `@sagas.step`, or a child saga, after the ones so far."""
+        return self._place(step, name, bind or {}, shape, retired=False)
 
     def retire(
-        self, step: AnyStep, *, name: str | None = None, bind: Mapping[str, str] | None = None
+        self,
+        step: AnyStep,
+        *,
+        name: str | None = None,
+        bind: Bind = None,
+        **shape: Unpack[ShapeOptions],
     ) -> AnyStep:
         """Keeps a step's handlers for runs in flight. New runs do not have it."""
-        self._place(step, name, bind or {}, retired=True)
+        self._place(step, name, bind or {}, shape, retired=True)
         return step
 
+    def signal(
+        self,
+        name: str,
+        kind: type[R] | Any = Any,
+        *,
+        timeout: Duration | None = None,
+        best_effort: bool = False,
+        needs: Sequence[Any] | None = None,
+        when: Callable[..., object] | None = None,
+    ) -> Signal[R]:
+        """Adds a step that waits for `run.send(name, value)`. Past `timeout` it is rejected."""
+        signal: Signal[R] = Signal(checked_name("step", name), kind, timeout, best_effort)
+        self._place(signal, name, {}, {"needs": needs, "when": when}, retired=False)
+        return signal
+
     def plan(self) -> Plan:
-        steps = tuple(self.steps[name].plan(name) for name in self._order)
-        return Plan(self.name, steps, self._policies(), self._published())
+        policies = self._policies()
+        for name, step in self.steps.items():
+            if isinstance(step, ChildStep):
+                policies[name + COMPENSATE] = policies[name]
+        return Plan(self.name, tuple(self._plans.values()), policies, self._published())
+
+    def accept(self, input: object, storage: Storage, as_json: bool = False) -> ValidInput:
+        valid = super().accept(input, storage, as_json)
+        for name in self._fanned_fields:
+            if refusal := too_many(name, getattr(valid.value, name)):
+                raise InvalidInput(refusal)
+        return replace(valid, locks=self._locks.of(valid.value)) if self._locks else valid
+
+    def restore(
+        self, name: str, stored: str, emits: str, keyring: Keyring, seen: list[Any] | None = None
+    ) -> Any:
+        """A step or item that was skipped or did not succeed is stored as null."""
+        if stored == "null":
+            return None
+        if name == step_of(name) and "each" in self._shapes[name]:
+            items = (to_json(each).decode() for each in from_json(stored))
+            return [self.restore(f"{name}[0]", each, emits, keyring, seen) for each in items]
+        return super().restore(name, stored, emits, keyring, seen)
+
+    def family(self) -> list["Orchestration"]:
+        """This saga and all below it."""
+        children = (step.saga for step in self.steps.values() if isinstance(step, ChildStep))
+        return [self, *(each for child in children for each in child.family())]
 
     def _place(
-        self, step: Step[..., Any], name: str | None, bind: Mapping[str, str], retired: bool
-    ) -> None:
+        self,
+        step: Any,
+        name: str | None,
+        bind: Mapping[str, str],
+        shape: Mapping[str, Any],
+        retired: bool,
+    ) -> Step[..., Any]:
         self._check_open()
+        shape = {option: value for option, value in shape.items() if value is not None}
+        if isinstance(step, Orchestration):
+            offered = [*bind, *shape.get("each", ()), *self.input.fields, *self._plans]
+            step = self._child(step, offered, shape.pop("best_effort", False))
         if not isinstance(step, Step):
             raise DefinitionError(f"{step!r} is not a step; decorate it with @sagas.step")
         name = checked_name("step", step.name if name is None else name)
-        if retired and self.steps.get(name) is step and name == next(reversed(self._order), None):
-            del self._order[name]  # @saga.retire on top of @saga.step
-            return
+        if retired and self.steps.get(name) is step and name == next(reversed(self._plans), None):
+            del self._plans[name], self._places[name]  # @saga.retire on top of @saga.step
+            return step
         if name in self.steps:
             raise DefinitionError(
                 f"{self.name} already has a step {name!r}; give this one another name=, or, to "
                 "retire it, declare it with @sagas.step"
             )
+        shape = {option: value for option, value in step.shape.items() if value is not None} | shape
+        try:
+            plan = self._step_plan(step, name, bind, shape)
+            queue = "" if step.policy.remote else step.policy.queue
+            preparation = Preparation(name, shape, queue) if plan.prepared else None
+        except DefinitionError as error:
+            raise DefinitionError(f"{self.name}.{name}: {error}") from None
+        place = len(self._plans)
 
         def check(label: str, part: Placed) -> None:
             # A retired step runs on plans that are no longer in the code, so it is bound late.
             if not retired:
-                self._check_parameters(label, part, self._order.get(name, len(self._order)))
+                self._check_parameters(label, part, place, self._ancestors.get(name))
 
-        operations = filter(None, (step, step.compensation))
-        taken = {p for each in operations for h in Placed(each).handlers() for p in h.parameters}
-        for parameter in bind.keys() - taken:
-            raise DefinitionError(
-                f"{self.name}.{name}: bind names {parameter!r}, which is not one of its "
-                f"parameters. {suggestion(parameter, taken)}"
-            )
-        self._keep(step, name, bind, check)
+        if preparation:
+            check(name, Placed(preparation, bind))
+        self._keep(step, name, bind, check, shape.get("each"))
+        if preparation:
+            self.operations[name + PREPARE] = Placed(preparation, bind)
+        self._shapes[name] = shape
         if not retired:
-            self._order[name] = len(self._order)
+            self._plans[name], self._places[name] = plan, place
+            self._pivot = name if step.pivot else self._pivot
+            self._fanned_fields |= self.input.fields & set(shape.get("each", {}).values())
+        return step
+
+    def _child(
+        self, saga: "Orchestration", offered: Collection[str], best_effort: bool
+    ) -> ChildStep:
+        if self in saga.family():
+            raise DefinitionError(f"{self.name} cannot be its own child")
+        if self._locks and any(each._locks for each in saga.family()):
+            raise DefinitionError(
+                f"{self.name} and its child {saga.name} both take locks, which could deadlock; "
+                f"let {self.name} take them all"
+            )
+        return ChildStep(saga, offered, best_effort)
+
+    def _step_plan(
+        self, step: Step[..., Any], name: str, bind: Mapping[str, str], shape: Mapping[str, Any]
+    ) -> StepPlan:
+        for option in shape.keys() - SHAPE_OPTIONS:
+            raise DefinitionError(f"unknown option {option!r}. {suggestion(option, SHAPE_OPTIONS)}")
+        each = shape.get("each", {})
+        if "each" in shape and not (
+            isinstance(each, Mapping) and each and all(isinstance(n, str) for n in each.values())
+        ):
+            raise DefinitionError(
+                "each maps a parameter to a list's name: each={'guest': 'guests'}"
+            )
+        if "concurrency" in shape and not each:
+            raise DefinitionError("concurrency goes with each=; across runs, see max_in_flight")
+        if each and (step.pivot or isinstance(step, Signal)):
+            raise DefinitionError("a pivot or a signal cannot have each=")
+        operations = filter(None, (step, step.compensation))
+        taken = {p for op in operations for h in Placed(op).handlers() for p in h.parameters}
+        for option, parameters in (("bind", bind), ("each", each)):
+            for parameter in parameters.keys() - taken:
+                raise DefinitionError(
+                    f"{option} names {parameter!r}, which is not one of its parameters. "
+                    + suggestion(parameter, taken)
+                )
+        concurrency = whole_number(
+            "concurrency", shape.get("concurrency", CONCURRENCY), MAX_CONCURRENCY
+        )
+        return replace(
+            step.plan(name),
+            needs=self._needs(step, name, shape["needs"]) if "needs" in shape else None,
+            prepared=bool(shape.keys() & {"when", "each", "delay"}),
+            concurrency=concurrency if each else 0,
+        )
+
+    def _needs(self, step: Step[..., Any], name: str, listed: Any) -> tuple[str, ...]:
+        listed = listed if isinstance(listed, list | tuple) else [listed]
+        needs = tuple(dict.fromkeys(map(self.name_of, listed)))
+        ancestors = set(needs)
+        for need in needs:
+            if need not in self._plans:
+                raise DefinitionError(
+                    f"needs {need!r}, which is not an earlier step; a later one could make a "
+                    f"cycle. {suggestion(need, self._plans)}"
+                )
+            ancestors |= self._ancestors.get(need, set(list(self._plans)[: self._places[need]]))
+        if step.pivot and (missing := self._plans.keys() - ancestors):
+            raise DefinitionError(f"a pivot needs every earlier step, also {min(missing)!r}")
+        if self._pivot and self._pivot not in ancestors:
+            raise DefinitionError(f"a step after the pivot {self._pivot!r} must need it")
+        self._ancestors[name] = ancestors
+        return needs
 
     def _check_hook(self, name: str, hook: Placed, state: State) -> None:
-        self._check_parameters(name, hook, len(self._order), all_done=state is State.COMPLETED)
+        self._check_parameters(name, hook, len(self._plans), None, state is State.COMPLETED)
 
     def _check_parameters(
-        self, label: str, placed: Placed, earlier: int, all_done: bool = True
+        self,
+        label: str,
+        placed: Placed,
+        place: int,
+        ancestors: set[str] | None,
+        all_done: bool = True,
     ) -> None:
         reserved = reserved_names(label)
         for handler in placed.handlers():
             for parameter in handler.parameters:
-                source = placed.bind.get(parameter, parameter)
+                source = placed.source(parameter)
                 where = f"{self.name}.{label}: {handler.name} names {source!r}"
-                is_result = self._order.get(source, earlier) < earlier
+                is_result = self._places.get(source, place) < place
                 matches = [reserved[source]] if source in reserved else []
                 matches += ["an input field"] if source in self.input.fields else []
                 matches += ["an earlier step"] if is_result else []
                 if not matches:
-                    known = [*reserved, *self.input.fields, *list(self._order)[:earlier]]
+                    known = [*reserved, *self.input.fields, *list(self._plans)[:place]]
                     raise DefinitionError(
                         f"{where}, which is neither an input field nor an earlier step. "
                         + suggestion(source, known)
                     )
                 if len(matches) > 1:
                     raise DefinitionError(f"{where}, which is {' and '.join(matches)}; rename one")
-                may_be_missing = is_result and (self.steps[source].best_effort or not all_done)
-                if may_be_missing and not handler.accepts_none(parameter):
-                    raise DefinitionError(
-                        f"{where}, a result that may be missing; annotate it to accept None"
-                    )
+                if is_result and ancestors is not None and source not in ancestors:
+                    raise DefinitionError(f"{where}, which may not have run yet; add it to needs=")
+                if (
+                    is_result
+                    and parameter not in placed.each
+                    and not handler.accepts_none(parameter)
+                ):
+                    if (
+                        self.steps[source].best_effort
+                        or "when" in self._shapes[source]
+                        or not all_done
+                    ):
+                        raise DefinitionError(
+                            f"{where}, a result that may be missing; annotate it to accept None"
+                        )
 
     def _check_open(self) -> None:
         self._check_not_started()

@@ -61,3 +61,7 @@ class Accepted:
 
     def __repr__(self) -> str:
         return f"Accepted(within={self.within:g})"
+
+
+class Unbindable(Exception):
+    """From the engine's own handlers: nothing was done, and a person must fix the code."""

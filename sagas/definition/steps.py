@@ -12,7 +12,7 @@ from sagas.definition import options as checks
 from sagas.definition.codec import Codec, Storage
 from sagas.definition.handlers import Handler
 from sagas.definition.names import checked_remote_name, importing_module
-from sagas.definition.options import OperationOptions, Role, StepOptions
+from sagas.definition.options import OperationOptions, Role, ShapeOptions, StepOptions
 from sagas.definition.secrets import Keyring
 
 P = ParamSpec("P")
@@ -21,9 +21,14 @@ R = TypeVar("R")
 S = TypeVar("S")
 F = TypeVar("F", bound=Callable[..., Any])
 
+SHAPE_OPTIONS = ShapeOptions.__optional_keys__
+
 
 class Operation(Generic[P, R]):
     """A handler with its options. Calling it calls the plain function."""
+
+    is_task = True
+    is_users = True  # its handler is the user's own
 
     def __init__(self, function: Callable[P, R], role: Role, options: Mapping[str, Any]) -> None:
         self.handler = Handler(function)
@@ -108,6 +113,7 @@ class Step(Operation[P, R]):
         self.name: str = options.get("name", self.handler.name)
         self.pivot: bool = options.get("pivot", False)
         self.best_effort: bool = options.get("best_effort", False)
+        self.shape = {name: options[name] for name in options.keys() & SHAPE_OPTIONS}
         self.compensation: Operation[..., Any] | None = None
         self.codec = Codec(self.handler.result_type(), f"the result of {self.handler.name}")
 

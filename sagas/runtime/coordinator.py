@@ -8,13 +8,14 @@ from time import monotonic
 
 from sagas.core.decide import decide
 from sagas.core.events import Tick
-from sagas.runtime import lifecycle
+from sagas.runtime import gating, letters, lifecycle
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed
 from sagas.runtime.logs import log_error
 from sagas.runtime.publisher import BrokerUnavailable
 from sagas.store.commits import Change
 from sagas.store.database import UNAVAILABLE
+from sagas.store.outbox import GATED, INTERNAL, LETTERS, NOTICES
 from sagas.store.reads import Snapshot
 
 TASK = "sagas.coordinate"
@@ -25,16 +26,26 @@ RESENDS_PER_QUEUE = 500
 
 def sweep(engine: Engine, by: str) -> None:
     out_of_time = monotonic() + max(1, engine.settings.sweep_interval)
-    while _fire_due(engine) == BATCH and monotonic() < out_of_time:
+    outbox = engine.store.outbox
+    queues = dict(outbox.queues())
+    gated = {name.removeprefix(GATED) for name in queues if name.startswith(GATED)}
+    while _fire_due(engine, gated) == BATCH and monotonic() < out_of_time:
         pass
+    if LETTERS in queues:
+        letters.deliver(engine, outbox.take_letters(letters.BATCH))
+    for task in gated:
+        gating.let_through(engine, task)
     with suppress(BrokerUnavailable):  # the messages stay in the outbox
-        _resend_lost(engine)
-        while lifecycle.publish_some(engine) == lifecycle.BATCH and monotonic() < out_of_time:
-            pass
+        _resend_lost(
+            engine, {name: at for name, at in queues.items() if not name.startswith(INTERNAL)}
+        )
+        while NOTICES in queues and lifecycle.publish_some(engine) == lifecycle.BATCH:
+            if monotonic() > out_of_time:
+                break
     engine.store.liveness.finish_sweep(by)
 
 
-def _fire_due(engine: Engine) -> int:
+def _fire_due(engine: Engine, gated: set[str]) -> int:
     settings, store = engine.settings, engine.store
     # A break this short costs no lease, and it is longer than the wait for a worker's own sweep.
     gap = max(settings.lease / 2, (STALE_SWEEPS + 2) * settings.sweep_interval)
@@ -49,7 +60,9 @@ def _fire_due(engine: Engine) -> int:
     subscriptions = {flow: [each for _, each in store.subscriptions.of(flow)] for flow in flows}
     # Read after the runs, so that no claim is newer than the leases that it is judged by.
     workers = store.liveness.workers()
-    tick = Tick(workers.leases, served, store.liveness.pulse(gap) + settings.lease, subscriptions)
+    tick = Tick(
+        workers.leases, served, store.liveness.pulse(gap) + settings.lease, subscriptions, gated
+    )
     changes = []
     for each in due:
         try:
@@ -81,14 +94,13 @@ def _load(engine: Engine, ids: list[str]) -> list[Snapshot]:
         return []
 
 
-def _resend_lost(engine: Engine) -> None:
+def _resend_lost(engine: Engine, queues: dict[str, float]) -> None:
     """A backlog is not a loss: a message goes again only on evidence that it is gone."""
     outbox, settings = engine.store.outbox, engine.settings
-    queues = list(outbox.queues())
     if not queues:
         return
     workers = engine.store.liveness.workers()
-    for queue, oldest in queues:
+    for queue, oldest in queues.items():
         empty = engine.publisher.backlog(queue) == 0
         lost = outbox.take_unsent(queue, RESENDS_PER_QUEUE)
         overtaken = workers.reached.get(queue, 0) - settings.lease

@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from secrets import randbits
 from threading import RLock
-from time import monotonic
+from time import monotonic, time_ns
+from uuid import UUID
+from weakref import WeakSet
 
 from celery import Celery
 
@@ -18,6 +21,7 @@ from sagas.core.events import Effects, Event, Message
 from sagas.core.plan import Plan, handler_of
 from sagas.core.state import RunState
 from sagas.definition.blueprint import Blueprint
+from sagas.runtime import gating, letters
 from sagas.runtime.framework import Framework
 from sagas.runtime.leases import Lease
 from sagas.runtime.links import Committed, Link
@@ -25,27 +29,25 @@ from sagas.runtime.logs import log_transitions
 from sagas.runtime.publisher import Publisher
 from sagas.runtime.remote.commands import compose
 from sagas.runtime.settings import Settings, read_settings
+from sagas.runtime.stores import Store
 from sagas.store import schema
-from sagas.store.commits import Change, Commits
+from sagas.store.commits import Change
 from sagas.store.database import UNAVAILABLE, Database, Execute
-from sagas.store.liveness import Liveness
-from sagas.store.outbox import Outbox
-from sagas.store.reads import Reads, Snapshot
+from sagas.store.reads import Snapshot
 from sagas.store.records import PlanRecord
-from sagas.store.subscriptions import Subscriptions
 
 Decision = Callable[[RunState, float], tuple[RunState, Effects]]
 
 
-class Store:
-    def __init__(self, url: str, settings: Settings, deployed: Callable[[Plan], Plan]) -> None:
-        self.url, self.checked = url, False
-        self.database = database = Database(url)
-        self.reads = Reads(database, deployed)
-        self.commits = Commits(database, settings.resend_after)
-        self.outbox = Outbox(database, settings.resend_after, settings.sweep_interval)
-        self.liveness = Liveness(database)
-        self.subscriptions = Subscriptions(database)
+def deciding(event: Event, saga: str | None = None) -> Decision:
+    """With `saga`, a run of another is taken for missing."""
+
+    def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
+        if saga not in (None, run.plan.saga):
+            raise NotFound(f"{saga} has no run {run.id}")
+        return decide(run, event, now)
+
+    return decision
 
 
 class Engine:
@@ -64,7 +66,7 @@ class Engine:
         self._deployed: dict[tuple[int, Blueprint], tuple[Plan, Plan]] = {}
         self._store: Store | None = None
         self._forget_threads()
-        os.register_at_fork(after_in_child=self._forget_threads)
+        _engines.add(self)
 
     @cached_property
     def settings(self) -> Settings:
@@ -106,6 +108,18 @@ class Engine:
         with self._lock:
             self._lease = self._lease or Lease(liveness, self.settings.lease)
             return self._lease
+
+    def new_run_id(self) -> str:
+        """A version 7 UUID: ids that begin with their time keep the indexes compact."""
+        milliseconds, rest = divmod(time_ns(), 1_000_000)
+        fraction = rest * 4096 // 1_000_000
+        return str(UUID(int=milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | randbits(62)))
+
+    def hasten(self, run_id: str, seconds: float) -> None:
+        """Before a caller waits for a run. Only the test kit can make time pass."""
+
+    def own_link(self) -> Link:
+        return Link(self)
 
     def command(self, words: str) -> str:
         return f"{self.program} {words}" if self.program else self.framework.command(self, words)
@@ -162,15 +176,12 @@ class Engine:
     def apply(
         self, run_id: str, event: Event, link: Link | None = None, saga: str | None = None
     ) -> tuple[Snapshot, Effects]:
-        def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
-            if saga not in (None, run.plan.saga):
-                raise NotFound(f"{saga} has no run {run_id}")
-            return decide(run, event, now)
-
-        link = link or Link(self)
+        link = link or self.own_link()
         with link.writing(several=False) as execute:
             unsent = not link.hears_of_commit
-            snapshot, effects = self.commit(run_id, decision, execute=execute, unsent=unsent)
+            snapshot, effects = self.commit(
+                run_id, deciding(event, saga), execute=execute, unsent=unsent
+            )
         link.after_commit([Committed(snapshot.run, effects, snapshot.now)])
         return snapshot, effects
 
@@ -181,21 +192,48 @@ class Engine:
         known: Snapshot | None = None,
         execute: Execute | None = None,
         unsent: bool = False,
+        if_paused: Decision | None = None,
     ) -> tuple[Snapshot, Effects]:
-        """Decides again until the run stays still long enough. `known` saves the first read."""
+        """Decides again until the run stays still long enough. `known` saves the first read.
+
+        A claim that is forbidden is held back, unless there is another decision to make instead.
+        """
+        store = self.store
         while True:
             before = known or self.load(run_id, execute)
             now = before.clock() if known else before.now
             run, effects = decision(before.run, now)
-            if effects:
-                read_at, change = monotonic(), Change(run, effects, before.version, now)
-                if saved := self.store.commits.save([change], execute, bool(known), unsent):
-                    return before.followed_by(run, saved[run_id], read_at), effects
-            elif not known:
+            if not effects and not known:
                 return before, effects
+            if effects:
+                read_at, change, claim = (
+                    monotonic(),
+                    Change(run, effects, before.version, now),
+                    effects.claims,
+                )
+                try:
+                    if claim and claim.policy.limited:
+                        saved = gating.save_within_limits(self, change, claim)
+                    else:
+                        saved = store.commits.save([change], execute, bool(known), unsent)
+                except gating.HeldBack:
+                    return before, Effects()
+                if saved:
+                    return before.followed_by(run, saved[run_id], read_at), effects
+                if claim and claim.task in store.gates.paused(execute):
+                    if if_paused is None:
+                        store.outbox.hold_back(claim.message_id, claim.task)
+                        return before, Effects()
+                    decision = if_paused
             known = None
 
     def announce(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
+        """What follows a commit."""
+        self.send(committed, execute)
+        if mail := [letter for each in committed for letter in each.effects.letters]:
+            letters.deliver(self, mail)
+
+    def send(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
         for run, effects, _ in committed:
             log_transitions(run, effects)
         messages = [(message, at) for _, effects, at in committed for message in effects.send]
@@ -234,3 +272,7 @@ class Engine:
     def _forget_threads(self) -> None:
         self._lock = RLock()
         self._publisher = self._broadcaster = self._lease = None
+
+
+_engines: WeakSet[Engine] = WeakSet()
+os.register_at_fork(after_in_child=lambda: [each._forget_threads() for each in _engines])  # type: ignore[func-returns-value]

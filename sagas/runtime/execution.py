@@ -10,20 +10,18 @@ from celery.exceptions import SoftTimeLimitExceeded
 from sagas.core.decide import decide, ending, held
 from sagas.core.errors import NotFound
 from sagas.core.events import Answer, Effects, Finding, Message, Outcome, Report, Take
-from sagas.core.state import Attempt, Claim, RunState, Standing
+from sagas.core.state import Attempt, Claim, Parent, RunState, Standing
 from sagas.definition.calls import Call, bound_call, describe
-from sagas.runtime.engine import Decision, Engine
+from sagas.runtime.engine import Decision, Engine, deciding
+from sagas.runtime.framework import Atomic, RollBack
 from sagas.runtime.host import Host, Leftover
-from sagas.runtime.links import Committed
+from sagas.runtime.links import Committed, Inside, Link
 from sagas.runtime.logs import log_error, logger
+from sagas.runtime.starting import start_child
 from sagas.store.database import UNAVAILABLE
 from sagas.store.reads import Snapshot
 
 IN_PLACE_SECONDS = 1  # then the queue's other messages get their turn
-
-
-class _RollBack(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,16 @@ class Job:
         return not isinstance(self.claim, Attempt)
 
 
+def call_atomically(call: Call, atomic: Atomic, place: Parent, link: Link) -> Answer:
+    """Unless it is done, the caller must roll back."""
+    answer = call(atomic.finish, atomic.connection)
+    if call.spawn:
+        return start_child(call.spawn, place, link)
+    if answer.outcome is Outcome.ACCEPTED:
+        return Answer(Outcome.UNBOUND, "it is atomic, and returned Accepted")
+    return answer
+
+
 class Delivery:
     def __init__(
         self, engine: Engine, host: Host, saga: str, run_id: str, time_limit: float | None
@@ -48,6 +56,7 @@ class Delivery:
         self._time_limit = time_limit if host.kills_at_time_limit else None
         self._tokens: list[str] = []
         self._queue = ""
+        self._children: list[Committed] = []
 
     def take(self, operation: str, lookup: bool, number: int, sent_at: float) -> Job | None:
         take = Take(operation, lookup, number, self._new_token(), self._engine.settings.lease)
@@ -111,16 +120,23 @@ class Delivery:
                 return call(framework.finish), None
             try:
                 with framework.atomic(self._engine) as atomic:
-                    answer = call(atomic.finish, atomic.connection)
-                    if answer.outcome is Outcome.ACCEPTED:
-                        answer = Answer(Outcome.UNBOUND, "it is atomic, and returned Accepted")
-                    if answer.outcome is not Outcome.DONE:
-                        raise _RollBack
-                    decision = self._chained(ending(job.operation, job.claim, answer), token)
-                    return answer, self._engine.commit(
-                        self._run_id, decision, job.snapshot, atomic.execute
+                    inside = Inside(self._engine, atomic.execute)
+                    answer = call_atomically(
+                        call, atomic, Parent(self._run_id, job.operation), inside
                     )
-            except _RollBack:
+                    if answer.outcome is not Outcome.DONE:
+                        raise RollBack
+                    report = ending(job.operation, job.claim, answer)
+                    committed = self._engine.commit(
+                        self._run_id,
+                        self._chained(report, token),
+                        job.snapshot,
+                        atomic.execute,
+                        if_paused=deciding(report),
+                    )
+                self._children = inside.committed
+                return answer, committed
+            except RollBack:
                 return answer, None
             except Exception as error:
                 log_error(f"run={self._run_id} step={job.operation} could not commit", error)
@@ -137,6 +153,8 @@ class Delivery:
             run, effects = decide(run, report, now)
             if report.answer.outcome is not Outcome.HANDED_BACK:
                 for each in filter(self._may_run_in_place, effects.send):
+                    if run.plan.policy(each.operation).limited:
+                        continue
                     lease = self._engine.settings.lease
                     take = Take(each.operation, each.lookup, each.number, token, lease)
                     run, claimed = decide(run, take, now)
@@ -161,11 +179,12 @@ class Delivery:
 
     def _store(self, decision: Decision, known: Snapshot | None, leftover: Leftover) -> Job | None:
         """Outlasts the database. Deciding again on a fresh read settles an uncertain commit."""
-        pause = 0.05
+        pause, report = 0.05, leftover.report or leftover.finding
+        plain = deciding(report) if report else None
         try:
             while True:
                 try:
-                    committed = self._engine.commit(self._run_id, decision, known)
+                    committed = self._engine.commit(self._run_id, decision, known, if_paused=plain)
                     break
                 except UNAVAILABLE as error:
                     if pause == 0.05:
@@ -183,7 +202,8 @@ class Delivery:
 
     def _announce(self, snapshot: Snapshot, effects: Effects, token: str) -> Job | None:
         with suppress(SoftTimeLimitExceeded):
-            self._engine.announce([Committed(snapshot.run, effects, snapshot.now)])
+            children, self._children = self._children, []
+            self._engine.announce([Committed(snapshot.run, effects, snapshot.now), *children])
         found = held(snapshot.run, token)
         return Job(snapshot, *found) if found else None
 

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class RollBack(Exception):
+    """Leaves a transaction without committing it."""
+
+
 @dataclass(frozen=True)
 class Atomic:
     """The transaction of an atomic operation."""
@@ -44,10 +48,16 @@ class Framework:
 
     def link(self, engine: "Engine") -> Link:
         """For reading and repairing runs."""
-        return Link(engine)
+        return engine.own_link()
 
     def link_for_start(self, engine: "Engine") -> Link:
         return self.link(engine)
+
+    def join(self, engine: "Engine", connection: object) -> Link:
+        """A SQLAlchemy transaction that the caller names."""
+        from sagas.runtime import joining
+
+        return joining.join(engine, connection)
 
     def in_thread(self, call: Callable[[], T]) -> Awaitable[T]:
         """Makes a blocking call for async code."""
@@ -65,6 +75,22 @@ class Framework:
         """Commits at the end, and rolls back on any exception."""
         with engine.database.transaction() as connection, guarded(connection) as execute:
             yield Atomic(connection, execute)
+
+    def own_transaction(self) -> AbstractContextManager[Atomic] | None:
+        """The same without a saga database, for the test kit."""
+        return None
+
+
+@contextmanager
+def in_session(session: Any) -> Iterator[Atomic]:
+    """A transaction of a SQLAlchemy `Session`, whose models are flushed before our own writes."""
+    with session.begin(), guarded(connection := session.connection()) as execute:
+
+        def after_flush(statement: Any, values: Any) -> Any:
+            session.flush()
+            return execute(statement, values)
+
+        yield Atomic(connection, after_flush)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Ties this process's sagas to one Celery app."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from sagas.runtime.settings import read_services
 _sagas: dict[str, Blueprint] = {}
 _defined_at: dict[str, tuple[Engine | None, str]] = {}
 _engine: Engine | None = None
+_stand_ins: list[Engine] = []
 _framework = Framework()
 _worker_options: dict[str, Any] = {}
 
@@ -62,14 +65,32 @@ def installed_app() -> Celery | None:
 
 
 def defines(saga: str) -> bool:
-    return _engine is not None and saga in _sagas
+    return bool(_engine or _stand_ins) and saga in _sagas
 
 
 def framework() -> Framework:
     return _engine.framework if _engine else _framework
 
 
+@contextmanager
+def standing_in(engine: Engine) -> Iterator[None]:
+    """For the test kit: application code reaches this engine, whatever is installed."""
+    _stand_ins.append(engine)
+    try:
+        yield
+    finally:
+        _stand_ins.remove(engine)
+
+
+def defined() -> dict[str, Blueprint]:
+    return _sagas
+
+
 def current() -> Engine:
+    return _stand_ins[-1] if _stand_ins else installed()
+
+
+def installed() -> Engine:
     if _engine is None:
         raise ConfigurationError("no Celery app is installed; call sagas.install(app) first")
     return _engine

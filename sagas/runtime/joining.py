@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, event
 
+from sagas.runtime import letters
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed, Link
 from sagas.runtime.logs import log_transitions
@@ -27,10 +28,14 @@ def join(engine: Engine, given: Any) -> Link:
         raise TypeError(f"connection= takes a SQLAlchemy Connection or Session, not {given!r}")
     engine.check_schema(engine.database.execute)
     check_database(engine, connection)
+    return Link(engine) if autocommits(connection) else _Joined(engine, connection)
+
+
+def autocommits(connection: Connection) -> bool:
     raw: Any = connection.connection.dbapi_connection
-    if connection.dialect.detect_autocommit_setting(raw) and not getattr(raw, "in_transaction", 0):
-        return Link(engine)  # there is no transaction to join
-    return _Joined(engine, connection)
+    return connection.dialect.detect_autocommit_setting(raw) and not getattr(
+        raw, "in_transaction", 0
+    )
 
 
 def check_database(engine: Engine, connection: Connection) -> None:
@@ -74,17 +79,23 @@ class _Joined(Link):
 def _on_commit(engine: Engine, connection: Connection) -> None:
     committed, _uncommitted[connection] = _uncommitted[connection], []
     by_id = {message.id: each for each in committed for message in each.effects.send}
+    mail = [letter.id for each in committed for letter in each.effects.letters]
+    outbox = engine.store.outbox
 
     def publish_when_visible() -> None:
         """Only what the database shows, so a savepoint that was rolled back sends nothing."""
         for pause in _PAUSES:
             time.sleep(pause)
             with suppress(*UNAVAILABLE):
-                if taken := engine.store.outbox.take_committed(list(by_id)):
-                    for message, _ in taken:
-                        log_transitions(by_id[message.id].run, by_id[message.id].effects)
-                    engine.publish(taken)
+                taken = outbox.take_committed(list(by_id)) if by_id else []
+                for message, _ in taken:
+                    log_transitions(by_id[message.id].run, by_id[message.id].effects)
+                engine.publish(taken)
+                letters.deliver(
+                    engine, found := outbox.take_committed_letters(mail) if mail else []
+                )
+                if taken or found:
                     return
 
-    if by_id:
+    if by_id or mail:
         Thread(target=publish_when_visible, name="sagas-after-commit", daemon=True).start()

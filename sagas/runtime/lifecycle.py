@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from sagas.core.events import Notice
+from sagas.core.fanout import stored_result
 from sagas.definition.secrets import masked
 from sagas.runtime.engine import Engine
 from sagas.runtime.publisher import CHUNK
@@ -35,8 +36,8 @@ def _envelope(notice: Notice, snapshot: Snapshot | None) -> str:
     if snapshot:
         fields = masked(snapshot.input)
         for name in notice.fields:
-            step = snapshot.run.operations.get(name)
-            data[name] = masked(step.result) if step and step.result else fields.get(name)
+            result = stored_result(snapshot.run, name)
+            data[name] = masked(result) if result else fields.get(name)
     envelope = {
         "id": notice.id,
         "type": notice.type,

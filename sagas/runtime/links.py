@@ -53,3 +53,19 @@ class Link:
 
     def after_commit(self, committed: Sequence[Committed]) -> None:
         self.engine.announce(committed)
+
+
+class Inside(Link):
+    """The transaction of an atomic operation, whose worker announces what it has committed."""
+
+    def __init__(self, engine: "Engine", execute: Execute) -> None:
+        super().__init__(engine)
+        self._execute = execute
+        self.committed: list[Committed] = []
+
+    @contextmanager
+    def writing(self, several: bool) -> Iterator[Execute]:
+        yield self._execute
+
+    def after_commit(self, committed: Sequence[Committed]) -> None:
+        self.committed += committed

@@ -6,6 +6,7 @@ from hashlib import sha256
 from sagas.core import keys
 from sagas.core.errors import NotFound
 from sagas.core.events import Answer, Reply
+from sagas.core.shelf import whole
 from sagas.core.state import RunState
 from sagas.runtime.links import Link
 
@@ -16,7 +17,7 @@ def reply(link: Link, key: str, id: str, answer: Callable[[RunState, str], Answe
     ids = engine.store.reads.beginning_with(key[: keys.SHARED_PREFIX], link.execute)
     for snapshot in engine.store.reads.load(ids, link.execute):
         run = snapshot.run
-        for name, operation in run.operations.items():
+        for name, operation in whole(run.operations).items():
             for generation in {attempt.key for attempt in operation.attempts}:
                 if keys.idempotency_key(run.id, name, generation) == key:
                     event = Reply(name, generation, short(id), answer(run, name))

@@ -1,18 +1,17 @@
 """Starts runs, once per key, on the engine's own connection or in the caller's transaction."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from secrets import randbits
-from uuid import UUID
 
 from sagas.core.decide import decide
 from sagas.core.errors import Conflict, DefinitionError, InvalidInput
-from sagas.core.events import Start
-from sagas.core.state import RunState
+from sagas.core.events import Answer, Outcome, Start
+from sagas.core.state import Parent, Progress, RunState
 from sagas.definition.blueprint import Blueprint
+from sagas.definition.calls import clipped
 from sagas.definition.choreography import Choreography
 from sagas.definition.inputs import ValidInput
+from sagas.definition.waits import Spawn
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed, Link
 from sagas.runtime.subscribing import plan_with_subscribers
@@ -35,23 +34,25 @@ def accept_all(engine: Engine, saga: Blueprint, inputs: Iterable[object]) -> lis
     accepted = []
     for position, each in enumerate(inputs):
         try:
-            accepted.append(saga.input.accept(each, engine.settings.storage))
+            accepted.append(saga.accept(each, engine.settings.storage))
         except InvalidInput as error:
             raise InvalidInput(f"inputs[{position}]: {error}") from None
     return accepted
 
 
-def start(saga: Blueprint, inputs: Sequence[ValidInput], link: Link) -> list[Started]:
+def start(
+    saga: Blueprint, inputs: Sequence[ValidInput], link: Link, parent: Parent | None = None
+) -> list[Started]:
     """Creates the runs whose keys are free. After a conflict, none has been created."""
     engine, several = link.engine, len(inputs) > 1
     plan, ours_to_undo = engine.plan(saga), not link.in_transaction
     if not (plan.plan.steps or plan.plan.flow):
         raise DefinitionError(f"the saga {saga.name} has no steps")
     engine.store  # noqa: B018  # checks the schema outside the transaction
-    with link.writing(several) as execute:
+    with link.writing(several or any(each.locks for each in inputs)) as execute:
         if isinstance(saga, Choreography):
             plan = plan_with_subscribers(engine, saga, execute)
-        batch = _Batch(engine, saga, plan, inputs)
+        batch = _Batch(engine, saga, plan, inputs, parent)
         if several and not ours_to_undo:
             batch.match_existing(execute)
         batch.create(execute, unsent=not link.hears_of_commit)
@@ -66,12 +67,30 @@ def start(saga: Blueprint, inputs: Sequence[ValidInput], link: Link) -> list[Sta
     return started
 
 
+def start_child(spawn: Spawn, parent: Parent, link: Link) -> Answer:
+    """The answer of the parent's step, which must commit with the child."""
+    try:
+        valid = spawn.saga.accept(spawn.values, link.engine.settings.storage)
+        [child] = start(spawn.saga, [valid], link, parent)
+    except (InvalidInput, Conflict) as error:
+        return Answer(Outcome.REJECTED, clipped(str(error)))
+    if not child.created:  # undoing it would undo someone else's work
+        return Answer(Outcome.REJECTED, f"its key already belongs to run {child.run_id}")
+    return Answer(Outcome.DONE, value="null", child=child.run_id)
+
+
 class _Batch:
     def __init__(
-        self, engine: Engine, saga: Blueprint, plan: PlanRecord, inputs: Sequence[ValidInput]
+        self,
+        engine: Engine,
+        saga: Blueprint,
+        plan: PlanRecord,
+        inputs: Sequence[ValidInput],
+        parent: Parent | None,
     ) -> None:
         self._store, self._keyring = engine.store, engine.settings.storage.keyring
-        self._saga, self._plan = saga, plan
+        self._saga, self._plan, self._parent = saga, plan, parent
+        self._new_id = engine.new_run_id
         self.ids: dict[str, str] = {}
         self.created: list[tuple[NewRun, float]] = []
         self._inputs: dict[str, ValidInput] = {}
@@ -101,6 +120,8 @@ class _Batch:
             for new in offered
             if self.ids[new.key] == new.change.run.id
         ]
+        if locking := [new.change.run for new, _ in self.created if new.change.run.progress.locks]:
+            self._store.locks.enqueue(execute, locking)
 
     def _unmatched(self) -> Iterator[list[str]]:
         """In order of key, so that two calls that overlap cannot deadlock."""
@@ -116,7 +137,9 @@ class _Batch:
             yield keys
 
     def _new_run(self, accepted: ValidInput) -> NewRun:
-        run, effects = decide(RunState(_new_run_id(), self._plan.plan), Start(), 0)
+        progress = Progress(locks=accepted.locks, parent=self._parent)
+        run = RunState(self._new_id(), self._plan.plan, progress=progress)
+        run, effects = decide(run, Start(), 0)
         return NewRun(Change(run, effects, 0, 0), accepted.key, accepted.stored, accepted.generated)
 
     def _check_same(self, new: ValidInput, old: ValidInput | Existing, owner: str) -> None:
@@ -125,10 +148,3 @@ class _Batch:
                 f"this {self._saga.name} key already belongs to {owner}, whose input differs in: "
                 + ", ".join(fields)
             )
-
-
-def _new_run_id() -> str:
-    """A version 7 UUID: ids that begin with their time keep the indexes compact."""
-    milliseconds, rest = divmod(time.time_ns(), 1_000_000)
-    fraction = rest * 4096 // 1_000_000
-    return str(UUID(int=milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | randbits(62)))

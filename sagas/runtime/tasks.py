@@ -46,7 +46,11 @@ def register(engine: Engine) -> None:
         for operation, placed in saga.operations.items():
             for lookup in (False, True) if placed.operation.reconciler else (False,):
                 name = keys.task_name(saga.name, operation, lookup)
-                if name not in app.tasks and not placed.operation.policy.remote:
+                if (
+                    name not in app.tasks
+                    and placed.operation.is_task
+                    and not placed.operation.policy.remote
+                ):
                     _register_operation(engine, name, saga.name, lookup)
 
 

@@ -32,9 +32,9 @@ from sagas.core.events import Effects
 from sagas.core.state import RunState
 from sagas.store import records
 from sagas.store.database import Database, Execute, as_rows, executing
-from sagas.store.outbox import NO_QUEUE
+from sagas.store.outbox import NOTICES, letter_row
 from sagas.store.records import PlanRecord
-from sagas.store.tables import history, messages, operations, plans, runs
+from sagas.store.tables import gates, history, messages, operations, plans, runs
 
 # A decision may be made on an estimate of the database's time. This far off, it is not stored.
 MAX_CLOCK_ERROR = 0.5
@@ -84,7 +84,7 @@ class Commits:
         estimated: bool = False,
         unsent: bool = False,
     ) -> dict[str, float]:
-        """Returns the time for each run that nobody else had changed."""
+        """Returns the time for each run that nobody else had changed, nor paused its claim."""
         values = as_rows(runs=[_run_row(change) for change in changes])
         values["clock_error"] = MAX_CLOCK_ERROR if estimated else 1e12
         return self._write(self._save, values, changes, execute, unsent)
@@ -147,11 +147,12 @@ class Commits:
         return self._insert(plans, values, ~exists().where(plans.c.id == values["id"]))
 
     def _update_runs(self) -> Any:
-        new, clock = self._run_rows(version=Integer, now=Double).c, self._dialect.clock
+        new, clock = self._run_rows(version=Integer, now=Double, claims=Text).c, self._dialect.clock
         return (
             update(runs)
             .where(runs.c.id == new.id, runs.c.version == new.version)
             .where(func.abs(clock - new.now) < bindparam("clock_error", type_=Double))
+            .where(~exists().where(gates.c.task == new.claims, gates.c.paused.is_not(None)))
             .values(
                 state=new.state,
                 progress=new.progress,
@@ -164,7 +165,15 @@ class Commits:
     def _carried(self, written: FromClause) -> dict[str, Any]:
         rows, clock, ids = self._dialect.rows, self._dialect.clock, select(written.c.id)
 
-        changed = rows("changed", run_id=Text, name=Text, body=Text, result=Text).c
+        changed = rows(
+            "changed",
+            run_id=Text,
+            item=Boolean,
+            name=Text,
+            live_item=Boolean,
+            body=Text,
+            result=Text,
+        ).c
         upsert = self._insert(operations, dict(changed), changed.run_id.in_(ids))
         noted = rows("noted", run_id=Text, version=Integer, entries=Text).c
         withdrawn = rows("withdrawn", run_id=Text, id=Text).c
@@ -175,12 +184,12 @@ class Commits:
             "sends": _ONE,
             "sent_at": clock,
             "resend_at": clock
-            + case((sent.queue == NO_QUEUE, 0), else_=bindparam("resend_after", type_=Double)),
+            + case((sent.queue == NOTICES, 0), else_=bindparam("resend_after", type_=Double)),
         }
         return {
             "changed": upsert.on_conflict_do_update(
                 index_elements=operations.primary_key.columns,
-                set_={"body": upsert.excluded.body, "result": upsert.excluded.result},
+                set_={name: upsert.excluded[name] for name in ("live_item", "body", "result")},
             ),
             "noted": self._insert(history, {**noted, "at": clock}, noted.run_id.in_(ids)),
             "withdrawn": delete(messages).where(
@@ -200,6 +209,7 @@ def _run_row(change: Change) -> dict[str, Any]:
         "id": run.id,
         "version": change.version,
         "now": change.now,
+        "claims": change.effects.claims and change.effects.claims.task,
         "state": run.state,
         "progress": records.PROGRESS.dump(run.progress),
         "due_in": None if run.due_at == inf else run.due_at - change.now,
@@ -212,9 +222,16 @@ def _carried_rows(changes: Sequence[Change]) -> dict[str, list[dict[str, Any]]]:
         run, effects = change.run, change.effects
         for name in effects.changed:
             operation = run.operations[name]
-            body = records.OPERATION.dump(operation)
+            item = "[" in name and not run.plan.flow
             changed.append(
-                {"run_id": run.id, "name": name, "body": body, "result": operation.result}
+                {
+                    "run_id": run.id,
+                    "item": item,
+                    "name": name,
+                    "live_item": item and name in run.progress.live,
+                    "body": records.OPERATION.dump(operation),
+                    "result": operation.result,
+                }
             )
         if effects.history:
             entries = records.ENTRIES.dump(effects.history)
@@ -226,5 +243,6 @@ def _carried_rows(changes: Sequence[Change]) -> dict[str, list[dict[str, Any]]]:
             sent.append({"run_id": run.id, "id": message.id, "queue": message.queue, "body": body})
         for notice in effects.notices:
             body = records.NOTICE.dump(notice)
-            sent.append({"run_id": run.id, "id": notice.id, "queue": NO_QUEUE, "body": body})
+            sent.append({"run_id": run.id, "id": notice.id, "queue": NOTICES, "body": body})
+        sent += ({**letter_row(letter), "run_id": run.id} for letter in effects.letters)
     return {"changed": changed, "noted": noted, "withdrawn": withdrawn, "sent": sent}

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,6 +40,10 @@ def as_rows(**tables: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     for name, rows in tables.items():
         values[name], values[f"{name}_count"] = to_json(rows).decode(), len(rows)
     return values
+
+
+def id_rows(ids: Iterable[str]) -> dict[str, Any]:
+    return as_rows(ids=[{"id": each} for each in ids])
 
 
 class Database:

@@ -23,6 +23,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
+_ADVISORY_LOCK = text("SELECT pg_advisory_xact_lock(hashtext(:at))")
 _WRITE_NOTHING = text("DELETE FROM sagas_sweeper WHERE 0")
 
 
@@ -38,6 +39,7 @@ class Dialect(ABC):
     clock: ColumnElement[float]
     # Whether one statement can hold several writes, and so needs no transaction around it.
     chains_writes: bool
+    size: Callable[..., Any]  # of a text, without reading it
 
     @abstractmethod
     def rows(self, parameter: str, **columns: Any) -> Subquery:
@@ -55,8 +57,8 @@ class Dialect(ABC):
         """In a transaction that someone else began, before we read in order to write."""
 
     @abstractmethod
-    def take_turn(self, execute: Execute) -> None:
-        """Until this transaction ends, others that ask wait. For rare work, such as migrating."""
+    def take_turn(self, execute: Execute, at: str = "schema") -> None:
+        """Until this transaction ends, others that ask for the same turn wait."""
 
 
 class Postgres(Dialect):
@@ -64,6 +66,7 @@ class Postgres(Dialect):
     insert = staticmethod(postgresql.insert)
     clock = literal_column("date_part('epoch', clock_timestamp())", Double)
     chains_writes = True
+    size = func.octet_length
 
     def rows(self, parameter: str, **columns: Any) -> Subquery:
         records = func.json_to_recordset(cast(bindparam(parameter, type_=Text), JSON))
@@ -85,8 +88,8 @@ class Postgres(Dialect):
     def take_write_lock(self, execute: Execute) -> None:
         """Rows are locked as they are written."""
 
-    def take_turn(self, execute: Execute) -> None:
-        execute(text("SELECT pg_advisory_xact_lock(hashtext('celery-sagas'))"), {})
+    def take_turn(self, execute: Execute, at: str = "schema") -> None:
+        execute(_ADVISORY_LOCK, {"at": f"celery-sagas {at}"})
 
 
 class Sqlite(Dialect):
@@ -94,6 +97,7 @@ class Sqlite(Dialect):
     insert = staticmethod(sqlite.insert)
     clock = literal_column("((julianday('now') - 2440587.5) * 86400.0)", Double)
     chains_writes = False
+    size = func.length
 
     def rows(self, parameter: str, **columns: Any) -> Subquery:
         each = func.json_each(bindparam(parameter, type_=Text)).table_valued("value")
@@ -116,7 +120,7 @@ class Sqlite(Dialect):
         # A transaction that has only read is refused the lock at once if another holds it.
         execute(_WRITE_NOTHING, {})
 
-    def take_turn(self, execute: Execute) -> None:
+    def take_turn(self, execute: Execute, at: str = "schema") -> None:
         """There is only one write lock."""
 
 

@@ -1,17 +1,34 @@
 """Messages that wait for a worker, and which of them to send again."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Double, Integer, Text, bindparam, case, delete, select, update
+from sqlalchemy import (
+    Double,
+    Integer,
+    Text,
+    bindparam,
+    case,
+    delete,
+    false,
+    literal,
+    select,
+    true,
+    update,
+)
 
-from sagas.core.events import Message, Notice
+from sagas.core.events import Letter, Message, Notice
 from sagas.store import records
-from sagas.store.database import Database, Execute, as_rows
+from sagas.store.database import Database, Execute, as_rows, id_rows
 from sagas.store.tables import messages
 
 MAX_RESEND_DELAY = 60
-NO_QUEUE = ""  # of lifecycle events
+# Queues that exist only in the table.
+INTERNAL = "sagas:"
+NOTICES = f"{INTERNAL}notices"
+LETTERS = f"{INTERNAL}letters"
+GATED = f"{INTERNAL}gated:"  # and the task's name
 
 
 class Outbox:
@@ -47,7 +64,41 @@ class Outbox:
         self._take_unsent = take(*ready, row.unsent, order=row.resend_at)
         self._take_older = take(*ready, row.sent_at < bindparam("before"), order=row.sent_at)
         self._take_named = take(named, row.unsent, order=row.id)
-        self._take_notices = take(*ready, order=row.sent_at)
+        self._take_ready = take(*ready, order=row.sent_at)
+        new = database.dialect.rows("letters", id=Text, queue=Text, body=Text).c
+        first_sent = {
+            "unsent": false(),
+            "sends": literal(1),
+            "sent_at": clock,
+            "resend_at": clock + resend_after,
+        }
+        self._post = (
+            database.dialect.insert(messages)
+            .from_select(
+                [*new.keys(), *first_sent], select(*new, *first_sent.values()).where(true())
+            )
+            .on_conflict_do_nothing()
+        )
+        self._first = (
+            select(row.body)
+            .where(ready[0])
+            .order_by(row.sent_at)
+            .limit(bindparam("most", type_=Integer))
+        )
+        self._move = (
+            update(messages)
+            .where(named, ready[0])
+            .values(
+                queue=bindparam("to", type_=Text),
+                unsent=False,
+                sends=1,
+                sent_at=clock,
+                resend_at=clock + resend_after,
+            )
+            .returning(row.body, row.sent_at)
+        )
+        self._hold_back = update(messages).where(named).values(queue=bindparam("to", type_=Text))
+        self._hurry = update(messages).where(named).values(resend_at=clock)
         self._drop = delete(messages).where(named)
         self._mark = update(messages).where(named).values(unsent=True, resend_at=later(retry_after))
         self._next_queue = (
@@ -59,7 +110,7 @@ class Outbox:
 
     def queues(self) -> Iterator[tuple[str, float]]:
         """Each queue with its oldest message's time, at one index probe however deep it is."""
-        name = NO_QUEUE
+        name = ""
         while rows := self._execute(self._next_queue, {"after": name}):
             name, oldest = rows[0]
             yield name, oldest
@@ -72,22 +123,53 @@ class Outbox:
 
     def take_committed(self, ids: Sequence[str]) -> list[tuple[Message, float]]:
         """Those of these messages that exist by now, and that no sweeper has taken."""
-        return self._take(self._take_named, {"most": len(ids), **_id_rows(ids)})
+        return self._take(self._take_named, {"most": len(ids), **id_rows(ids)})
 
     def take_notices(self, most: int) -> list[Notice]:
         """They come up again, after a pause, until they are dropped."""
-        rows = self._execute(self._take_notices, {"queue_name": NO_QUEUE, "most": most})
+        rows = self._execute(self._take_ready, {"queue_name": NOTICES, "most": most})
         return [records.NOTICE.load(body) for body, _ in rows]
 
+    def take_letters(self, most: int) -> list[Letter]:
+        rows = self._execute(self._take_ready, {"queue_name": LETTERS, "most": most})
+        return [records.LETTER.load(body) for body, _ in rows]
+
+    def take_committed_letters(self, ids: Sequence[str]) -> list[Letter]:
+        rows = self._execute(self._take_named, {"most": len(ids), **id_rows(ids)})
+        return [records.LETTER.load(body) for body, _ in rows]
+
+    def post(self, letters: Sequence[Letter], execute: Execute) -> None:
+        execute(self._post, as_rows(letters=[letter_row(each) for each in letters]))
+
+    def hold_back(self, message_id: str, task: str, execute: Execute | None = None) -> None:
+        """Out of its queue, so that it is not taken for lost and sent again."""
+        (execute or self._execute)(self._hold_back, {"to": GATED + task, **id_rows([message_id])})
+
+    def let_through(self, task: str, most: int) -> list[tuple[Message, float]]:
+        """Puts those that have been held back longest in their queues again."""
+        values, by_queue = {"queue_name": GATED + task}, defaultdict[str, list[str]](list)
+        for [body] in self._execute(self._first, {**values, "most": most}):
+            message = records.MESSAGE.load(body)
+            by_queue[message.queue].append(message.id)
+        return [
+            each
+            for queue, ids in by_queue.items()
+            for each in self._take(self._move, {**values, "to": queue, **id_rows(ids)})
+        ]
+
+    def hurry(self, ids: Sequence[str]) -> None:
+        """Leaves them to the next sweep."""
+        self._execute(self._hurry, id_rows(ids))
+
     def drop(self, ids: Sequence[str]) -> None:
-        self._execute(self._drop, _id_rows(ids))
+        self._execute(self._drop, id_rows(ids))
 
     def mark_unsent(self, ids: Sequence[str], execute: Execute | None = None) -> None:
-        (execute or self._execute)(self._mark, _id_rows(ids))
+        (execute or self._execute)(self._mark, id_rows(ids))
 
     def _take(self, statement: Any, values: dict[str, Any]) -> list[tuple[Message, float]]:
         return [(records.MESSAGE.load(body), at) for body, at in self._execute(statement, values)]
 
 
-def _id_rows(ids: Sequence[str]) -> dict[str, Any]:
-    return as_rows(ids=[{"id": each} for each in ids])
+def letter_row(letter: Letter) -> dict[str, str]:
+    return {"id": letter.id, "queue": LETTERS, "body": records.LETTER.dump(letter)}

@@ -3,18 +3,39 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import Any
 
-from sqlalchemy import Double, Integer, Text, bindparam, null, select, union_all, update
+from sqlalchemy import (
+    Boolean,
+    Double,
+    Integer,
+    Text,
+    bindparam,
+    case,
+    cast,
+    false,
+    literal,
+    null,
+    select,
+    true,
+    union_all,
+    update,
+)
 
 from sagas.core.events import Entry
 from sagas.core.plan import Plan
-from sagas.core.state import RunState, State
+from sagas.core.shelf import Shelved
+from sagas.core.state import Operation, RunState, State
 from sagas.store import records
-from sagas.store.database import Database, Execute, as_rows
+from sagas.store.database import Database, Execute, as_rows, id_rows
 from sagas.store.tables import history, operations, plans, runs
+
+LONG = 32 * 1024
+KEPT_LONG = 16
+_ELIDED = "#"  # and the size, in place of a long value; no JSON begins so
 
 
 @dataclass(frozen=True)
@@ -59,18 +80,34 @@ class Reads:
         """`deployed` gives a stored plan the policies of the code that is running."""
         self._execute, self._deployed = database.execute, deployed
         self._plans: dict[str, Plan] = {}
+        self._long: dict[tuple[str, str, str], str] = {}
         dialect = database.dialect
 
         ids = select(dialect.rows("ids", id=Text))
         own = (runs.c.plan_id, runs.c.state, runs.c.version, runs.c.key, runs.c.due_at)
         own_times = (runs.c.created_at, runs.c.updated_at, dialect.clock.label("now"))
+
+        def short(text: Any) -> Any:
+            size = dialect.size(text)
+            return case((size > LONG, literal(_ELIDED) + cast(size, Text)), else_=text)
+
+        itself = select(runs.c.id, null().label("name"), runs.c.progress, short(runs.c.input))
+        row = operations.c
+        parts = select(row.run_id, row.name, row.body, short(row.result))
+        padded = parts.add_columns(*(null() for _ in (*own, *own_times))).where(row.run_id.in_(ids))
         # One statement sees one moment, and a union does not repeat the input for each operation.
         self._load: Any = union_all(
-            select(runs.c.id, null().label("name"), runs.c.progress, runs.c.input, *own, *own_times)
-            .where(runs.c.id.in_(ids)),
-            select(operations, *(null() for _ in (*own, *own_times)))
-            .where(operations.c.run_id.in_(ids)),
-        )  # fmt: skip
+            itself.add_columns(*own, *own_times).where(runs.c.id.in_(ids)),
+            padded.where(row.item == false()),
+            padded.where(row.live_item == true()),
+        )
+        of_run = row.run_id == bindparam("run", type_=Text)
+        self._all_items = select(row.name, row.body, row.result).where(of_run, row.item == true())
+        self._items = self._all_items.where(row.name.in_(ids))
+        self._long_input = select(runs.c.input).where(runs.c.id == bindparam("run", type_=Text))
+        self._long_result = select(row.result).where(
+            of_run, row.item == bindparam("is_item", type_=Boolean), row.name == bindparam("named")
+        )
         self._find = select(runs.c.key, runs.c.id, runs.c.input, runs.c.generated).where(
             runs.c.saga == bindparam("saga_name"),
             runs.c.key.in_(select(dialect.rows("keys", key=Text))),
@@ -98,12 +135,14 @@ class Reads:
         if not ids:
             return []
         execute, read_at = execute or self._execute, monotonic()
-        rows = execute(self._load, as_rows(ids=[{"id": run_id} for run_id in ids]))
+        rows = execute(self._load, id_rows(ids))
         snapshots = {row[0]: self._snapshot(row, read_at, execute) for row in rows if not row[1]}
         for run_id, name, body, result, *_ in rows:
             if name:
-                operation = snapshots[run_id].run.operations[name] = records.OPERATION.load(body)
-                operation.result = result
+                run = snapshots[run_id].run
+                run.operations[name] = _operation(
+                    body, result and self._whole(run, name, result, execute)
+                )
         return list(snapshots.values())
 
     def take_due(self, most: int, seconds: float) -> list[str]:
@@ -159,4 +198,33 @@ class Reads:
             plan = plan.joined_by(progress.joined).under(plan)
         due_at = inf if due_at is None else due_at
         run = RunState(run_id, plan, created_at, State(state), progress, due_at=due_at)
-        return Snapshot(run, version, key, stored, updated_at, now, read_at)
+        if plan.fans_out:
+            run.operations = Shelved({}, partial(self._fetch_items, run_id))
+        return Snapshot(
+            run, version, key, self._whole(run, "", stored, execute), updated_at, now, read_at
+        )
+
+    def _fetch_items(self, run_id: str, names: list[str] | None) -> list[Operation]:
+        """On our own connection, as a snapshot may outlive the transaction that read it."""
+        if names is None:
+            rows = self._execute(self._all_items, {"run": run_id})
+        else:
+            rows = self._execute(self._items, {"run": run_id, **id_rows(names)})
+        return [_operation(body, result) for _, body, result in rows]
+
+    def _whole(self, run: RunState, name: str, text: str, execute: Execute) -> str:
+        """A result or, without a name, the input. Neither changes, so a long one is read once."""
+        if not text.startswith(_ELIDED):
+            return text
+        key = run.id, name, text
+        if (found := self._long.get(key)) is None:
+            values = {"run": run.id, "named": name, "is_item": "[" in name and not run.plan.flow}
+            [[found]] = execute(self._long_result if name else self._long_input, values)
+            self._long = dict([*self._long.items()][1 - KEPT_LONG :]) | {key: found}
+        return found
+
+
+def _operation(body: str, result: str | None) -> Operation:
+    operation = records.OPERATION.load(body)
+    operation.result = result
+    return operation

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import TypeAdapter
 
 from sagas.core.cached import cached_property
-from sagas.core.events import Entry, Message, Notice
+from sagas.core.events import Entry, Letter, Message, Notice
 from sagas.core.plan import Plan, Subscription
 from sagas.core.state import Operation, Progress
 
@@ -39,6 +39,7 @@ PROGRESS: Format[Progress] = Format(Progress)
 OPERATION: Format[Operation] = Format(Operation, exclude={"result"})
 ENTRIES: Format[tuple[Entry, ...]] = Format(tuple[Entry, ...])
 MESSAGE: Format[Message] = Format(Message)
+LETTER: Format[Letter] = Format(Letter)
 NOTICE: Format[Notice] = Format(Notice)
 SUBSCRIPTION: Format[Subscription] = Format(Subscription)
 

@@ -11,6 +11,12 @@ metadata = MetaData()
 # Compared byte by byte in any locale, so that a range of ids is a range of time.
 RunId = Text().with_variant(Text(collation="C"), "postgresql")
 
+
+def _partial_index(name: str, flag: str, *columns: str, unique: bool = False) -> Index:
+    where = {"postgresql_where": text(flag), "sqlite_where": text(f"{flag} = 1")}
+    return Index(name, *columns, unique=unique, **where)  # type: ignore[arg-type]
+
+
 # Not unique: a unique index would make one open transaction wait for another that also brings
 # the plan. The id is a hash of the body, so a twin row is harmless.
 plans = Table(
@@ -50,9 +56,13 @@ operations = Table(
     "sagas_operations",
     metadata,
     Column("run_id", RunId, primary_key=True),
+    # The items of a step with `each` lie apart, so that a run loads without its finished ones.
+    Column("item", Boolean, primary_key=True),
     Column("name", Text, primary_key=True),
+    Column("live_item", Boolean, nullable=False),
     Column("body", Text, nullable=False),
     Column("result", Text),
+    _partial_index("sagas_operations_live", "live_item", "run_id"),
 )
 
 history = Table(
@@ -64,8 +74,8 @@ history = Table(
     Column("entries", Text, nullable=False),
 )
 
-# The outbox: a row lives from the commit that queues work until the one that claims it. A
-# lifecycle event has no queue, and lives until the broker has it.
+# The outbox: a row lives from the commit that queues work until the one that claims it. Rows
+# for lifecycle events, letters and gated work have queues that exist only here; see `outbox`.
 messages = Table(
     "sagas_messages",
     metadata,
@@ -77,13 +87,7 @@ messages = Table(
     Column("sent_at", Double, nullable=False),
     Column("resend_at", Double, nullable=False),
     Index("sagas_messages_queue", "queue", "sent_at"),
-    Index(
-        "sagas_messages_unsent",
-        "queue",
-        "resend_at",
-        postgresql_where=text("unsent"),
-        sqlite_where=text("unsent = 1"),
-    ),
+    _partial_index("sagas_messages_unsent", "unsent", "queue", "resend_at"),
 )
 
 # Who takes part in each flow. `owner` is the code that said so, and that may take it back.
@@ -94,6 +98,41 @@ subscriptions = Table(
     Column("name", Text, primary_key=True),
     Column("owner", Text, nullable=False),
     Column("body", Text, nullable=False),
+)
+
+# The queue for each lock. All rows of a run have one `arrival`, so all queues agree on the order.
+locks = Table(
+    "sagas_locks",
+    metadata,
+    Column("run_id", RunId, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("arrival", Double, nullable=False),
+    Column("tenure", Integer, nullable=False),
+    Column("held", Boolean, nullable=False),
+    Index("sagas_locks_queue", "name", "arrival", "run_id"),
+    _partial_index("sagas_locks_held", "held", "name", unique=True),
+)
+
+# One row for each task that is limited or has been paused. `paused` is the reason.
+gates = Table(
+    "sagas_gates",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("paused", Text),
+    Column("max_in_flight", Integer, nullable=False),
+    Column("per_period", Integer, nullable=False),
+    Column("period", Double, nullable=False),
+)
+
+# The attempts that count against a limit.
+slots = Table(
+    "sagas_slots",
+    metadata,
+    Column("token", Text, primary_key=True),
+    Column("task", Text, nullable=False),
+    Column("claimed_at", Double, nullable=False),
+    Column("running", Boolean, nullable=False),
+    Index("sagas_slots_task", "task", "claimed_at"),
 )
 
 # One row per worker process.

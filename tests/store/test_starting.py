@@ -132,7 +132,10 @@ def test_a_decision_on_an_old_version_or_a_wrong_clock_stores_nothing(cluster):
     assert save([Change(*cancelled, seen.version, seen.now - 5)], estimated=True) == {}
     assert (rows(cluster), run.status().state) == (before, "started")
     assert list(save([Change(*cancelled, seen.version, seen.now)])) == [run.id]
-    assert (cluster.sql("SELECT * FROM sagas_messages WHERE queue > ''"), run.status().state) == (
+    assert (
+        cluster.sql("SELECT * FROM sagas_messages WHERE queue = 'celery'"),
+        run.status().state,
+    ) == (
         [],
         "failed",
     )

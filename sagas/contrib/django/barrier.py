@@ -4,9 +4,7 @@ from functools import partial
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
-from sagas.contrib.django.connections import executing
-from sagas.contrib.django.framework import drop_stale_connections, finish_in_this_transaction
-from sagas.runtime.framework import Atomic
+from sagas.contrib.django.framework import atomic_on, drop_stale_connections
 from sagas.runtime.remote.barrier import BaseBarrier, Transaction
 
 
@@ -21,5 +19,4 @@ class Barrier(BaseBarrier):
         drop_stale_connections()
         connection, block = connections[self._alias], partial(transaction.atomic, self._alias)
         with block():
-            atomic = Atomic(connection, executing(self._alias), finish_in_this_transaction)
-            yield Transaction(connection.vendor, atomic, block)
+            yield Transaction(connection.vendor, atomic_on(self._alias), block)

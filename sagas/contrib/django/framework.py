@@ -79,9 +79,13 @@ class Django(Framework):
 
     @contextmanager
     def atomic(self, engine: Engine) -> Iterator[Atomic]:
-        alias = saga_alias()
-        with self.link(engine).writing(several=True) as execute:
-            yield Atomic(connections[alias], execute, finish_in_this_transaction)
+        with self.link(engine).writing(several=True):
+            yield atomic_on(saga_alias())
+
+    @contextmanager
+    def own_transaction(self) -> Iterator[Atomic]:
+        with transaction.atomic(saga_alias()):
+            yield atomic_on(saga_alias())
 
 
 class _DjangoLink(Link):
@@ -132,7 +136,11 @@ class _Announcement:
             self._link.engine.announce(self._committed, self._link.execute)
 
 
-def finish_in_this_transaction(awaitable: Awaitable[Any]) -> Any:
+def atomic_on(alias: str) -> Atomic:
+    return Atomic(connections[alias], executing(alias), _finish_in_this_transaction)
+
+
+def _finish_in_this_transaction(awaitable: Awaitable[Any]) -> Any:
     """Under `async_to_sync` the async ORM comes back to this thread, and so to its connection."""
 
     async def finish() -> Any:

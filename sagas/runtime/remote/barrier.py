@@ -12,17 +12,14 @@ from sqlalchemy import Engine
 from sagas.core.errors import ConfigurationError
 from sagas.core.events import Answer, Outcome
 from sagas.definition.calls import Call
-from sagas.runtime.framework import Atomic, guarded
+from sagas.runtime.framework import Atomic, RollBack, in_session
+from sagas.runtime.joining import autocommits
 from sagas.runtime.remote.envelopes import Grant
 from sagas.store.barrier import BarrierRows, Kept
 from sagas.store.dialects import DIALECTS
 
 _EFFECTS = (Outcome.DONE, Outcome.ACCEPTED)
 _BLOCKED = Kept(Answer(Outcome.REJECTED, "its compensation came first"), None)
-
-
-class _RollBack(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -52,10 +49,10 @@ class BaseBarrier(ABC):
             kept = rows.lock(execute, grant.idempotency_key)
             if kept and _stands(kept, grant):
                 return kept.answer
-            with suppress(_RollBack), transaction.savepoint():
+            with suppress(RollBack), transaction.savepoint():
                 answer = call(transaction.atomic.finish, transaction.atomic.connection)
                 if answer.outcome not in _EFFECTS:
-                    raise _RollBack
+                    raise RollBack
             if answer.outcome in (Outcome.UNKNOWN, Outcome.NOT_DONE):  # its writes are gone
                 answer = replace(answer, outcome=Outcome.TRY_AGAIN)
             rows.keep(execute, grant.idempotency_key, Kept(answer, grant.attempt))
@@ -82,15 +79,10 @@ class Barrier(BaseBarrier):
 
     @contextmanager
     def _transaction(self) -> Iterator[Transaction]:
-        with closing(self._session()) as session, session.begin():
-            connection = session.connection()
-            raw: Any = connection.connection.dbapi_connection
-            if connection.dialect.detect_autocommit_setting(raw):
-                if not getattr(raw, "in_transaction", False):
-                    raise ConfigurationError("a barrier cannot use an AUTOCOMMIT engine")
-            with guarded(connection) as execute:
-                atomic = Atomic(connection, execute)
-                yield Transaction(connection.dialect.name, atomic, partial(_savepoint, session))
+        with closing(self._session()) as session, in_session(session) as atomic:
+            if autocommits(atomic.connection):
+                raise ConfigurationError("a barrier cannot use an AUTOCOMMIT engine")
+            yield Transaction(atomic.connection.dialect.name, atomic, partial(_savepoint, session))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Fills in a command as it leaves the outbox, which holds only its ids."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from secrets import token_hex
 from typing import TYPE_CHECKING
 
@@ -26,18 +27,20 @@ def compose(engine: "Engine", messages: Sequence[Message]) -> dict[str, str]:
     commands = {}
     for message in known:
         try:
-            commands[message.id] = _command(engine, runs[message.run_id], message)
+            commands[message.id] = command_for(
+                engine, runs[message.run_id], message
+            ).model_dump_json()
         except Exception as error:
             _park(engine, message, describe(error))
     return commands
 
 
-def _command(engine: "Engine", snapshot: Snapshot, message: Message) -> str:
+def command_for(engine: "Engine", snapshot: Snapshot, message: Message) -> Command:
     saga, own = engine.sagas[message.saga], engine.settings.storage.keyring
     arguments = Arguments(saga, snapshot.run, snapshot.input, message.operation, message.lookup)
     service = engine.settings.services.storage_for(message.remote).keyring
     address = Address(**{name: getattr(message, name) for name in Address.model_fields})
-    return Command(address=address, data=own.pass_on(arguments.json(), service)).model_dump_json()
+    return Command(address=address, data=own.pass_on(arguments.json(), service))
 
 
 def _park(engine: "Engine", message: Message, reason: str) -> None:
@@ -47,7 +50,7 @@ def _park(engine: "Engine", message: Message, reason: str) -> None:
         run, effects = decide(run, take, now)
         if found := held(run, take.token):
             run, parked = decide(run, ending(*found, Answer(Outcome.UNBOUND, reason)), now)
-            effects = effects.then(parked)
+            effects = replace(effects.then(parked), claims=None)  # no pause or limit applies
         return run, effects
 
     snapshot, effects = engine.commit(message.run_id, decision)

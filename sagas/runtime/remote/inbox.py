@@ -13,13 +13,13 @@ from sagas.core.decide import held
 from sagas.core.errors import InvalidInput, NotFound, Refused, SagaError
 from sagas.core.events import Answer, Finding, Outcome, Report, Take
 from sagas.core.plan import COMPENSATE, action_of, handler_of
-from sagas.core.state import Attempt, RunState, Standing
+from sagas.core.state import Attempt, Claim, RunState, Standing
 from sagas.definition.arguments import context_of
 from sagas.definition.calls import describe
 from sagas.definition.names import service_of
 from sagas.runtime import replying
-from sagas.runtime.engine import Engine
-from sagas.runtime.links import Link
+from sagas.runtime.engine import Engine, deciding
+from sagas.runtime.links import Committed, Link
 from sagas.runtime.logs import log_error, logger
 from sagas.runtime.publisher import connect, hang_up
 from sagas.runtime.remote import envelopes
@@ -109,16 +109,17 @@ class Inbox:
                 said = body.said.answer
 
                 def answer(run: RunState, name: str) -> Answer:
-                    return self._received(run.plan.saga, name, False, said)
+                    return _received(self._engine, run.plan.saga, name, False, said)
 
                 changed = replying.reply(Link(self._engine), body.key, body.id, answer)
                 return Response(id=request.id, changed=changed)
 
     def _grant(self, request: ClaimRequest) -> Grant | None:
         to, engine = request.address, self._engine
-        self._command(to.saga, to.operation, to.lookup)
+        _command(engine, to.saga, to.operation, to.lookup)
         take = Take(to.operation, to.lookup, to.number, request.token, 0, request.guarded)
-        snapshot, _ = engine.apply(to.run_id, take, saga=to.saga)
+        snapshot, effects = engine.commit(to.run_id, deciding(take, to.saga))
+        engine.announce([Committed(snapshot.run, effects, snapshot.now)])
         run, found = snapshot.run, held(snapshot.run, request.token)
         if found is None:
             return None
@@ -129,45 +130,57 @@ class Inbox:
             return None
         queue = run.plan.policy(name).queue
         self._seen[queue, keys.task_name(to.saga, name, to.lookup)] = monotonic()
-        context = vars(context_of(run, name, claim))
-        return Grant(
-            seconds=max(0, claim.deadline - claim.claimed_at),
-            key=claim.key,
-            renewed=run.operations[name].forgiven,
-            undoes_guarded=_undoes_guarded(run, name),
-            **{field: context[field] for field in context.keys() & Grant.model_fields.keys()},
-        )
+        return grant_for(run, name, claim)
 
     def _record(self, request: ReportRequest) -> None:
-        to: Address = request.address
-        try:
-            answer = self._received(to.saga, to.operation, to.lookup, request.said.answer)
-        except (SagaError, ValueError, TypeError) as error:
-            answer = Answer(Outcome.DONE, describe(error))
+        to = request.address
+        _command(self._engine, to.saga, to.operation, to.lookup)
+        answer = reported(self._engine, to, request.said.answer)
         event: Finding | Report = Report(to.operation, request.token, answer)
         if to.lookup:
             event = Finding(to.operation, request.token, request.key, answer)
         self._engine.apply(to.run_id, event, saga=to.saga)
 
-    def _received(self, saga: str, operation: str, lookup: bool, answer: Answer) -> Answer:
-        """The service's result, held to the stub's annotation and sealed with our own key."""
-        command, settings = self._command(saga, operation, lookup), self._engine.settings
-        if answer.outcome is not Outcome.DONE or answer.value is None:
-            return replace(answer, value=None, emits="")
-        definition = self._engine.sagas[saga]
-        step = definition.steps.get(handler_of(operation))
-        keyring = settings.services.storage_for(command).keyring
-        value = step.restore(answer.value, answer.emits, keyring) if step else None
-        done = definition.done(operation, value, settings.storage)
-        return replace(done, reason=done.reason or answer.reason)
 
-    def _command(self, saga: str, operation: str, lookup: bool) -> str:
-        if not self._engine.has_handler(saga, operation, lookup):
-            raise _NotOurs
-        policy = self._engine.sagas[saga].operations[handler_of(operation)].operation.policy
-        if not policy.remote:
-            raise Refused(f"{operation} is not remote")
-        return policy.remote_lookup if lookup else policy.remote
+def grant_for(run: RunState, name: str, claim: Claim) -> Grant:
+    context = vars(context_of(run, name, claim))
+    return Grant(
+        seconds=max(0, claim.deadline - claim.claimed_at),
+        key=claim.key,
+        renewed=run.operations[name].forgiven,
+        undoes_guarded=_undoes_guarded(run, name),
+        **{field: context[field] for field in context.keys() & Grant.model_fields.keys()},
+    )
+
+
+def reported(engine: Engine, to: Address, answer: Answer) -> Answer:
+    """A result that does not fit is still an effect."""
+    try:
+        return _received(engine, to.saga, to.operation, to.lookup, answer)
+    except (SagaError, ValueError, TypeError) as error:
+        return Answer(Outcome.DONE, describe(error))
+
+
+def _received(engine: Engine, saga: str, operation: str, lookup: bool, answer: Answer) -> Answer:
+    """The service's result, held to the stub's annotation and sealed with our own key."""
+    command, settings = _command(engine, saga, operation, lookup), engine.settings
+    if answer.outcome is not Outcome.DONE or answer.value is None:
+        return replace(answer, value=None, emits="")
+    definition = engine.sagas[saga]
+    step = definition.steps.get(handler_of(operation))
+    keyring = settings.services.storage_for(command).keyring
+    value = step.restore(answer.value, answer.emits, keyring) if step else None
+    done = definition.done(operation, value, settings.storage)
+    return replace(done, reason=done.reason or answer.reason)
+
+
+def _command(engine: Engine, saga: str, operation: str, lookup: bool) -> str:
+    if not engine.has_handler(saga, operation, lookup):
+        raise _NotOurs
+    policy = engine.sagas[saga].operations[handler_of(operation)].operation.policy
+    if not policy.remote:
+        raise Refused(f"{operation} is not remote")
+    return policy.remote_lookup if lookup else policy.remote
 
 
 def _undoes_guarded(run: RunState, name: str) -> bool:

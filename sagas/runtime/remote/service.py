@@ -11,7 +11,7 @@ from typing import Any
 from celery import Celery, Task, shared_task
 
 from sagas.core.events import Answer, Outcome
-from sagas.definition.calls import clipped, describe
+from sagas.definition.calls import Call, clipped, describe
 from sagas.definition.context import Context
 from sagas.definition.participants import Participant
 from sagas.runtime.framework import Framework
@@ -89,6 +89,12 @@ def _obey(
     return shown(answer.outcome, to.lookup)
 
 
+def bound(services: Services, participant: Participant, command: Command, grant: Grant) -> Call:
+    to, storage = command.address, services.storage_for(participant.name)
+    fields = {name: value for name, value in grant if name in Context.__dataclass_fields__}
+    return participant.call(command.data, Context(run_id=to.run_id, **fields), to.lookup, storage)
+
+
 def _call(
     services: Services,
     participant: Participant,
@@ -99,12 +105,8 @@ def _call(
     framework: Framework,
 ) -> Answer:
     to = command.address
-    fields = {name: value for name, value in grant if name in Context.__dataclass_fields__}
     try:
-        storage = services.storage_for(participant.name)
-        call = participant.call(
-            command.data, Context(run_id=to.run_id, **fields), to.lookup, storage
-        )
+        call = bound(services, participant, command, grant)
     except Exception as error:
         return Answer(Outcome.UNBOUND, clipped(describe(error)))
     if monotonic() >= deadline:

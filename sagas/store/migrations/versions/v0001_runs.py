@@ -1,4 +1,4 @@
-"""Runs, their operations and history, the outbox, subscriptions, leases and the sweeper's row."""
+"""The first schema."""
 
 from typing import Any
 
@@ -13,6 +13,10 @@ _RUN_ID = Text().with_variant(Text(collation="C"), "postgresql")
 
 def _required(kind: Any, *names: str) -> list[Column[Any]]:
     return [Column(name, kind, nullable=False, autoincrement=False) for name in names]
+
+
+def _where(flag: str) -> dict[str, Any]:
+    return {"postgresql_where": text(flag), "sqlite_where": text(f"{flag} = 1")}
 
 
 def upgrade() -> None:
@@ -39,10 +43,14 @@ def upgrade() -> None:
     op.create_table(
         "sagas_operations",
         *_required(_RUN_ID, "run_id"),
-        *_required(Text, "name", "body"),
+        *_required(Boolean, "item"),
+        *_required(Text, "name"),
+        *_required(Boolean, "live_item"),
+        *_required(Text, "body"),
         Column("result", Text),
-        PrimaryKeyConstraint("run_id", "name"),
+        PrimaryKeyConstraint("run_id", "item", "name"),
     )
+    op.create_index("sagas_operations_live", "sagas_operations", ["run_id"], **_where("live_item"))
     op.create_table(
         "sagas_history",
         *_required(_RUN_ID, "run_id"),
@@ -62,11 +70,7 @@ def upgrade() -> None:
     )
     op.create_index("sagas_messages_queue", "sagas_messages", ["queue", "sent_at"])
     op.create_index(
-        "sagas_messages_unsent",
-        "sagas_messages",
-        ["queue", "resend_at"],
-        postgresql_where=text("unsent"),
-        sqlite_where=text("unsent = 1"),
+        "sagas_messages_unsent", "sagas_messages", ["queue", "resend_at"], **_where("unsent")
     )
 
     op.create_table(
@@ -74,6 +78,34 @@ def upgrade() -> None:
         *_required(Text, "flow", "name", "owner", "body"),
         PrimaryKeyConstraint("flow", "name"),
     )
+    op.create_table(
+        "sagas_locks",
+        *_required(_RUN_ID, "run_id"),
+        *_required(Text, "name"),
+        *_required(Double, "arrival"),
+        *_required(Integer, "tenure"),
+        *_required(Boolean, "held"),
+        PrimaryKeyConstraint("run_id", "name"),
+    )
+    op.create_index("sagas_locks_queue", "sagas_locks", ["name", "arrival", "run_id"])
+    op.create_index("sagas_locks_held", "sagas_locks", ["name"], unique=True, **_where("held"))
+    op.create_table(
+        "sagas_gates",
+        *_required(Text, "task"),
+        Column("paused", Text),
+        *_required(Integer, "max_in_flight", "per_period"),
+        *_required(Double, "period"),
+        PrimaryKeyConstraint("task"),
+    )
+    op.create_table(
+        "sagas_slots",
+        *_required(Text, "token", "task"),
+        *_required(Double, "claimed_at"),
+        *_required(Boolean, "running"),
+        PrimaryKeyConstraint("token"),
+    )
+    op.create_index("sagas_slots_task", "sagas_slots", ["task", "claimed_at"])
+
     op.create_table(
         "sagas_leases",
         *_required(Text, "id"),

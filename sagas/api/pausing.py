@@ -1,0 +1,31 @@
+"""Pauses one operation across all runs."""
+
+from sagas.core import keys
+from sagas.core.errors import NotFound, Refused
+from sagas.definition.calls import clipped
+from sagas.definition.names import suggestion
+from sagas.runtime import gating
+from sagas.runtime.engine import Engine
+
+
+def pause(engine: Engine, saga: str, operation: str, reason: str) -> None:
+    known = {name for _, each in engine.store.subscriptions.of(saga) for name in each.policies}
+    if saga in engine.sagas:
+        known |= {
+            name for name, each in engine.sagas[saga].operations.items() if each.operation.is_task
+        }
+    if not known:
+        raise NotFound(f"there is no saga {saga!r}. {suggestion(saga, engine.sagas)}")
+    if operation not in known:
+        raise NotFound(f"{saga} has no operation {operation!r}. {suggestion(operation, known)}")
+    if not engine.store.gates.pause(
+        keys.task_name(saga, operation), clipped(reason).replace("\0", "")
+    ):
+        raise Refused(f"{operation} is already paused")
+
+
+def resume(engine: Engine, saga: str, operation: str) -> None:
+    task = keys.task_name(saga, operation)
+    if not engine.store.gates.resume(task):
+        raise Refused(f"{saga} has no paused operation {operation!r}")
+    gating.let_through(engine, task)

@@ -1,0 +1,55 @@
+"""A step that is a run of another saga. The two runs keep each other informed by letter."""
+
+from sagas.core.draft import Draft
+from sagas.core.events import Answer, Errand, Letter, Outcome
+from sagas.core.evidence import dispute, fail, finish
+from sagas.core.fanout import stored_result
+from sagas.core.plan import COMPENSATE, action_of
+from sagas.core.state import Cause, Child, Hold, Operation, Parent, Phase, State
+
+
+def tell_parent(draft: Draft, parent: Parent) -> None:
+    run, progress = draft.run, draft.progress
+    progress.told_parent += 1
+    holds = (f"{name}: {hold.reason}" for name, hold in run.holds.items())
+    reason = next(holds, str(progress.failure or ""))
+    child = Child(run.id, progress.told_parent, run.state, reason, run.past_pivot)
+    results = None
+    if run.state is State.COMPLETED:
+        pairs = (f'"{name}":{stored_result(run, name) or "null"}' for name in run.actions)
+        results = f"{{{','.join(pairs)}}}"
+    letter_id = f"{run.id}:news:{child.sequence}"
+    to = (parent.run_id, parent.operation)
+    draft.letters.append(Letter(letter_id, Errand.NEWS, *to, child=child, results=results))
+
+
+def hear(draft: Draft, letter: Letter) -> None:
+    operation, child = draft.edit(letter.subject), letter.child
+    if not (child and operation.child) or child.sequence <= operation.child.sequence:
+        return
+    operation.child = child
+    draft.note(f"child_{child.state}", operation.name, detail=f"run {child.run_id}")
+    if operation.hold and operation.hold.cause is Cause.CHILD:
+        operation.hold = None
+    if child.state is State.MANUAL_INTERVENTION and not operation.hold:
+        operation.hold = Hold(Cause.CHILD, f"its run {child.run_id} is parked at {child.reason}")
+    elif child.state is State.COMPLETED and operation.phase is Phase.OPEN:
+        finish(draft, operation, Answer(Outcome.DONE, value=letter.results), operation.key)
+    elif child.state is State.FAILED and operation.phase is Phase.OPEN:
+        fail(draft, operation, child.reason)
+    elif child.state is State.FAILED and operation.phase is Phase.DONE and not draft.run.unwinding:
+        dispute(operation, f"its run {child.run_id} completed, and has been undone since")
+
+
+def conclude(draft: Draft, operation: Operation) -> None:
+    """For an open action or compensation. Undoing a child that still runs is cancelling it."""
+    action = draft.run.operations[action_of(operation.name)]
+    child, undoes = action.child, operation.name.endswith(COMPENSATE)
+    if undoes and (child is None or child.state is State.FAILED):
+        draft.note("done", operation.name)
+        finish(draft, operation, Answer(Outcome.DONE, value="null"), operation.key)
+    elif undoes and child and child.past_pivot:
+        fail(draft, operation, f"its run {child.run_id} is past its pivot")
+    elif child and draft.run.unwinding and not action.told_to_undo and not draft.run.lacks_locks:
+        draft.edit(action.name).told_to_undo = True
+        draft.letters.append(Letter(f"{child.run_id}:undo", Errand.UNDO, child.run_id))

@@ -1,0 +1,29 @@
+"""A run's side of its locks. The store keeps the queue, and admits a run to all of them at once."""
+
+from sagas.core.draft import Draft
+from sagas.core.events import Errand, Letter
+from sagas.core.state import Locking, State
+
+
+def admit(draft: Draft, letter: Letter) -> None:
+    progress = draft.progress
+    if progress.locking is Locking.WAITING and letter.tenure == progress.tenure:
+        progress.locking = Locking.HOLDING
+        draft.note("locked")
+
+
+def follow_state(draft: Draft) -> None:
+    """A parked run keeps what it has. One that reopens queues again."""
+    run, progress = draft.run, draft.progress
+    ended, released = (
+        run.state in (State.COMPLETED, State.FAILED),
+        progress.locking is Locking.RELEASED,
+    )
+    if ended and not released:
+        progress.locking = Locking.RELEASED
+    elif released and not ended and run.state is not State.MANUAL_INTERVENTION:
+        progress.locking, progress.tenure = Locking.WAITING, progress.tenure + 1
+    else:
+        return
+    letter_id = f"{run.id}:{progress.locking}:{progress.tenure}"
+    draft.letters.append(Letter(letter_id, Errand.LOCKS, run.id))

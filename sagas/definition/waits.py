@@ -1,0 +1,69 @@
+"""Steps that have no handler of the user's: a signal, and a child saga."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic_core import from_json, to_json
+
+from sagas.core.errors import DefinitionError
+from sagas.core.plan import StepPlan
+from sagas.definition.blueprint import Blueprint
+from sagas.definition.durations import Duration, seconds
+from sagas.definition.handlers import taking
+from sagas.definition.secrets import Keyring
+from sagas.definition.steps import Step
+
+if TYPE_CHECKING:
+    from sagas.definition.orchestration import Orchestration
+
+R = TypeVar("R")
+
+
+class Signal(Step[[], R]):
+    is_task = is_users = False
+
+    def __init__(self, name: str, kind: Any, timeout: Duration | None, best_effort: bool) -> None:
+        super().__init__(taking((), _never, name, kind), {"best_effort": best_effort})
+        self._timeout = None if timeout is None else seconds("timeout", timeout, least=0.01)
+
+    def plan(self, name: str) -> StepPlan:
+        return replace(super().plan(name), signal=True, signal_timeout=self._timeout)
+
+
+@dataclass(frozen=True)
+class Spawn:
+    """What a child step's handler returns. Its run is created in the commit that records that."""
+
+    saga: Blueprint
+    values: Mapping[str, Any]
+
+
+class ChildStep(Step[..., dict[str, Any]]):
+    """Its result is the child's results by step."""
+
+    is_users = False
+
+    def __init__(self, saga: "Orchestration", offered: Collection[str], best_effort: bool) -> None:
+        self.saga = saga
+        function = taking(saga.input.wanted(offered), lambda values: Spawn(saga, values), saga.name)
+        super().__init__(function, {"atomic": True, "best_effort": best_effort})
+
+    def plan(self, name: str) -> StepPlan:
+        return replace(super().plan(name), child=True)
+
+    def restore(
+        self, stored: str, emits: str, keyring: Keyring, seen: list[Any] | None = None
+    ) -> Any:
+        return {
+            name: self.saga.restore(name, to_json(value).decode(), "", keyring, seen)
+            for name, value in from_json(stored).items()
+            if name in self.saga.steps
+        }
+
+    def _attach(self, slot: str, part: object) -> None:
+        raise DefinitionError(f"{self.name} is a saga, whose own compensations undo it")
+
+
+def _never(_: object) -> None:
+    raise DefinitionError("a signal has no handler to call; see run.send")

@@ -1,0 +1,1 @@
+"""The production state machine under a seeded scheduler. See docs/reliability.md."""

@@ -1,0 +1,100 @@
+"""The outside world. It keeps the promises that the outcome rules rely on, and no others."""
+
+from collections import Counter
+
+from sagas.core.events import Answer, Outcome
+from sagas.core.plan import COMPENSATE, action_of
+from tests.simulation.plans import SETTLE
+
+REJECTED = Answer(Outcome.REJECTED, "no")
+TRY_AGAIN = Answer(Outcome.TRY_AGAIN, "busy")
+NOT_DONE = Answer(Outcome.NOT_DONE)
+ERROR = Answer(Outcome.UNKNOWN, "error")
+
+
+class Violation(AssertionError):
+    pass
+
+
+class Providers:
+    """An operation is a run's id and a name."""
+
+    def __init__(self, world):
+        self.world, self.random = world, world.random
+        # Like a PUT and a DELETE of one resource, where undoing it also frees its key.
+        self.forgets_when_undone = not world.long_freezes and self.random.random() < 0.5
+        self.made, self.standing = Counter(), Counter()
+        self.sent_after_stopping = set()
+        self._remembered_until, self._shows_from, self._barrier = {}, {}, {}
+
+    def request(self, operation, claim, done):
+        world, key = self.world, (operation, claim.key)
+        fate = (
+            self.random.choice(["ok", "reject", "busy", "lost", "no reply", "slow", "slow"])
+            if world.trouble(0.55)
+            else "ok"
+        )
+        world.log(f"provider: {operation[1]} #{claim.number} {fate}")
+        if fate == "reject" and not self._remembers(key):
+            return REJECTED
+        if fate in ("busy", "lost"):
+            return TRY_AGAIN if fate == "busy" else ERROR
+        delay = self.random.uniform(0, SETTLE) if fate == "slow" else 0
+        self.land_after(delay, operation, claim, lag=self.random.uniform(0, SETTLE - delay))
+        return done if fate in ("ok", "reject") else ERROR
+
+    def accept(self, operation, claim, done, reply):
+        """Decides within the time given, and then calls a webhook that may be lost or doubled."""
+        within, rejects, received_at = 30, self.world.trouble(0.4), self.world.now
+
+        def decide():
+            refused = rejects and not self._remembers((operation, claim.key))
+            if not refused:
+                self.land_after(0, operation, claim, received_at=received_at)
+            reply(REJECTED if refused else done, f"event-{claim.token}")
+
+        self.world.after(self.random.uniform(0, within), decide)
+        return Answer(Outcome.ACCEPTED, after=within)
+
+    def behind_barrier(self, operation, claim, renewed, done):
+        number, kept = self._barrier.get((operation, claim.key), (0, None))
+        if kept is done or claim.number <= number or (kept is REJECTED and number > renewed):
+            return kept
+        answer = self.random.choice([REJECTED, TRY_AGAIN]) if self.world.trouble(0.3) else done
+        self._barrier[operation, claim.key] = claim.number, answer
+        if answer is done:
+            self.land_after(0, operation, claim)
+        return answer
+
+    def shows(self, operation, key):
+        return self._shows_from.get((operation, key), float("inf")) <= self.world.now
+
+    def land_after(self, delay, operation, claim, lag=0, received_at=None):
+        def land():
+            key, now = (operation, claim.key), self.world.now
+            if claim.key_ttl and self._remembered_until.get(key, 0) > (received_at or now):
+                return
+            if claim.key_ttl:
+                self._remembered_until[key] = now + claim.key_ttl
+            self._shows_from.setdefault(key, now + lag)
+            self._take_effect(operation)
+
+        self.world.after(delay, land) if delay else land()
+
+    def _remembers(self, key):
+        return self._remembered_until.get(key, 0) > self.world.now
+
+    def _take_effect(self, operation):
+        run_id, name = operation
+        self.world.log(f"effect: {name} of {run_id[-2:]}")
+        self.made[operation] += 1
+        # A frozen attempt that wakes cannot be stopped. It must come to light: see `judge`.
+        if self.made[operation] > 1 and operation not in self.sent_after_stopping:
+            raise Violation(f"{name} took effect twice")
+        action = run_id, action_of(name)
+        if not name.endswith(COMPENSATE):
+            self.standing[action] += 1
+        elif self.standing[action]:
+            self.standing[action] -= 1
+            if self.forgets_when_undone:
+                self._remembered_until.pop((action, 0), None)
