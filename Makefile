@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench simulate chaos
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
@@ -13,6 +13,12 @@ test: lint
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ONLY)
+
+simulate: .venv/installed-dev
+	$(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED),--schedules $(or $(SCHEDULES),1000000))
+
+chaos: .venv/installed-dev
+	$(BIN)/python -m tests.chaos --orders $(or $(ORDERS),10000) --broker $(or $(BROKER),redis)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

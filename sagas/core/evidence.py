@@ -174,7 +174,7 @@ def _errored(draft: Draft, operation: Operation, attempt: Attempt, reason: str) 
 
 
 def _accepted(draft: Draft, operation: Operation, attempt: Attempt, within: float) -> None:
-    if attempt.standing is not Standing.RUNNING:
+    if attempt.standing is not Standing.RUNNING or draft.now > attempt.deadline:
         _errored(draft, operation, attempt, "it was accepted late")
     attempt.standing, attempt.accepted, attempt.stopped_at = Standing.RUNNING, True, None
     attempt.deadline = attempt.lease_until = draft.now + within

@@ -49,8 +49,10 @@ def _confirmed(
         dispute(operation, "a second reply tells of an effect, and several attempts were sent")
     if operation.result is None:
         found_done(draft, operation, answer, key)
-    if sent[-1].standing in (Standing.RUNNING, Standing.UNKNOWN):
-        _answer_for(draft, sent[-1], Standing.DONE)
+    # An attempt that has yet to report may make another effect, unless this one must be its own.
+    last, alone = sent[-1], all(each.standing is Standing.NO_EFFECT for each in sent[:-1])
+    if last.standing in (Standing.RUNNING, Standing.UNKNOWN) and (last.reported or alone):
+        _answer_for(draft, last, Standing.DONE)
 
 
 def _denied(draft: Draft, operation: Operation, sent: list[Attempt], answer: Answer) -> None:

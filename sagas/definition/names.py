@@ -33,7 +33,7 @@ def service_of(remote: str) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    choices = sorted(set(known))
+    choices = sorted(set(map(str, known)))
     if nearest := get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices) or 'nothing'}."

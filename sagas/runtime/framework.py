@@ -76,8 +76,12 @@ class Framework:
         with engine.database.transaction() as connection, guarded(connection) as execute:
             yield Atomic(connection, execute)
 
+    def finish_in_test(self, awaitable: Awaitable[T]) -> T:
+        """As `finish`, on the test's own database connection."""
+        return self.finish(awaitable)
+
     def own_transaction(self) -> AbstractContextManager[Atomic] | None:
-        """The same without a saga database, for the test kit."""
+        """As `atomic` without a saga database, for the test kit."""
         return None
 
 

@@ -40,7 +40,8 @@ class Locks:
             queue = select(other.run_id).where(other.name == name)
             return queue.order_by(*order, other.arrival, other.run_id).limit(1).scalar_subquery()
 
-        self._heads = select(first_in(dialect.rows("names", name=Text).c.name))
+        names = dialect.rows("names", name=Text)
+        self._heads = select(first_in(names.c.name)).select_from(names)
         is_held = exists().where(other.name == mine.name, other.held)
         is_behind = exists().where(
             other.name == mine.name,

@@ -56,7 +56,7 @@ class Calling:
                 return Answer(Outcome.UNBOUND, describe(error))
             self.call = call
             if not self.atomic:
-                return call(framework.finish)
+                return call(framework.finish_in_test)
             step = run.plan.action(name)
             with (
                 suppress(RollBack, Refused),
@@ -80,7 +80,7 @@ class Calling:
         if served.barrier and not message.lookup:
             answer = served.barrier.run(self.call, grant)
         else:
-            answer = self.call(installation.framework().finish)
+            answer = self.call(installation.framework().finish_in_test)
         return inbox.reported(engine, command.address, answer)
 
     @contextmanager

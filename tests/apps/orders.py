@@ -109,7 +109,7 @@ def atomic(name, timeout):
     saga = Saga(name, input=Order, key="order_id")
     insert = text("INSERT INTO entries VALUES (:order_id, :cents)")
 
-    @saga.step(atomic=True, timeout=timeout, **USUAL)
+    @saga.step(atomic=True, **USUAL | {"timeout": timeout})
     def debit(ctx: Context, order_id: str, cents: int) -> int:
         ctx.connection.execute(insert, {"order_id": order_id, "cents": -cents})
         if order_id == "commits":

@@ -4,6 +4,7 @@ import dataclasses
 import traceback
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -134,6 +135,42 @@ class Sku:
 def test_types_are_restored(annotation, value):
     back, _ = round_trip(annotation, value)
     assert (back, type(back)) == (value, type(value))
+
+
+TYPED = [
+    int,
+    float,
+    str,
+    bytes,
+    Decimal,
+    UUID,
+    date,
+    datetime,
+    timedelta,
+    set[int],
+    tuple[str, int],
+]
+
+
+@given(st.sampled_from(TYPED), st.data())
+def test_a_typed_value_comes_back_equal_or_is_refused(kind, data):
+    value = data.draw(
+        st.dictionaries(st.text(), st.lists(st.from_type(kind), max_size=3), max_size=2)
+    )
+    codec = Codec(dict[str, list[kind]], "the value")
+    with suppress(InvalidInput):
+        stored = codec.encode(value, STORAGE)
+        assert stored.isascii()
+        assert codec.decode(stored, STORAGE.keyring) == value
+
+
+@given(st.text(), st.binary())
+def test_a_secret_comes_back_and_is_never_stored_in_clear(text, data):
+    codec = Codec(tuple[SecretStr, SecretBytes], "the value")
+    value = SecretStr(f"in clear {text}"), SecretBytes(data)
+    stored = codec.encode(value, STORAGE)
+    assert "in clear" not in stored
+    assert codec.decode(stored, STORAGE.keyring) == value
 
 
 @given(

@@ -72,3 +72,13 @@ def test_the_extension_needs_a_celery_app(monkeypatch):
     monkeypatch.setattr(installation, "_engine", None)
     with pytest.raises(sagas.ConfigurationError, match="needs the Celery app"):
         Sagas(Flask(__name__))
+
+
+def test_the_test_kit_with_an_app_factory(sandbox, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.apps.factory.call", lambda *_: None)
+    app = create_app({"saga_database_url": f"sqlite:///{tmp_path}/app.sqlite3"})
+    sandbox.inject("debit", "error_after")
+    with app.app_context():
+        db.create_all()
+        assert sandbox.run(app.extensions["book"], {"order_id": "o-1"}).result("ship") == "post"
+        assert [entry.cents for entry in Entry.query] == [-499]

@@ -45,14 +45,14 @@ def _nothing_later_stands(world, run, compensation):
     place = run.position(action_of(compensation))
     for (run_id, name), standing in providers.standing.items():
         if standing and run_id == run.id and (run.position(name) or 0) > place:
-            if not run.plan.never_parks(name):
+            if not _only_recorded(run, name):
                 raise Violation(f"{compensation} began while the later {name} stands")
 
 
 def _matches_the_ledger(world, run):
     providers, completed = world.providers, run.state is State.COMPLETED
     for (run_id, name), made in providers.made.items():
-        if run_id != run.id or run.plan.never_parks(name):
+        if run_id != run.id or _only_recorded(run, name):
             continue
         if made > 1:
             raise Violation(
@@ -65,7 +65,7 @@ def _matches_the_ledger(world, run):
     for name in _owed(world, run) if completed else ():
         step, operation = run.plan.action(name), run.operations.get(name)
         if step.best_effort and operation and operation.phase is not Phase.DONE:
-            if providers.standing[run.id, name] and not run.plan.never_parks(name):
+            if providers.standing[run.id, name] and not _only_recorded(run, name):
                 raise Violation(f"{name} is recorded as failed, and stands")
         elif not operation or not (step.child or step.signal or providers.made[run.id, name]):
             raise Violation(f"the run is completed without {name}")
@@ -86,3 +86,8 @@ def _owed(world, run):
         yield from (
             [f"{step.name}[{n}]" for n in range(shape.items)] if step.concurrency else [step.name]
         )
+
+
+def _only_recorded(run, name):
+    step = run.plan.action(name)
+    return step and step.best_effort and step.name + COMPENSATE not in run.plan.policies

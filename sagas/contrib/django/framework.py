@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
@@ -81,6 +81,9 @@ class Django(Framework):
     def atomic(self, engine: Engine) -> Iterator[Atomic]:
         with self.link(engine).writing(several=True):
             yield atomic_on(saga_alias())
+
+    def finish_in_test(self, awaitable: Awaitable[T]) -> T:
+        return cast(T, _finish_in_this_transaction(awaitable))
 
     @contextmanager
     def own_transaction(self) -> Iterator[Atomic]:

@@ -44,7 +44,7 @@ def guarded(name, timeout):
     """Not declared idempotent: the service's barrier is what makes a resend safe."""
     saga = Saga(name, input=Order, key="order_id")
 
-    @saga.step(remote="books.debit", queue="payments", timeout=timeout, **QUICK)
+    @saga.step(remote="books.debit", queue="payments", **QUICK | {"timeout": timeout})
     def debit(order_id: str, cents: int) -> int: ...
 
     @debit.compensate(remote="books.credit", **QUICK)
