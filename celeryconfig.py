@@ -8,5 +8,6 @@ saga_secret_keys = os.environ.get("SAGA_SECRET_KEYS", "").replace(",", " ").spli
 saga_service_keys = {
     "PaymentService": os.environ.get("SAGA_PAYMENT_KEYS", "").replace(",", " ").split()
 }
+saga_dashboard_token = os.environ.get("SAGA_DASHBOARD_TOKEN")
 saga_lease = float(os.environ.get("SAGA_LEASE", 10))
 saga_sweep_interval = float(os.environ.get("SAGA_SWEEP_INTERVAL", 1))

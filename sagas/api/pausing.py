@@ -8,7 +8,7 @@ from sagas.runtime import gating
 from sagas.runtime.engine import Engine
 
 
-def pause(engine: Engine, saga: str, operation: str, reason: str) -> None:
+def pause(engine: Engine, saga: str, operation: str, reason: str, by: str) -> None:
     known = {name for _, each in engine.store.subscriptions.of(saga) for name in each.policies}
     if saga in engine.sagas:
         known |= {
@@ -18,9 +18,7 @@ def pause(engine: Engine, saga: str, operation: str, reason: str) -> None:
         raise NotFound(f"there is no saga {saga!r}. {suggestion(saga, engine.sagas)}")
     if operation not in known:
         raise NotFound(f"{saga} has no operation {operation!r}. {suggestion(operation, known)}")
-    if not engine.store.gates.pause(
-        keys.task_name(saga, operation), clipped(reason).replace("\0", "")
-    ):
+    if not engine.store.gates.pause(keys.task_name(saga, operation), clipped(reason), by):
         raise Refused(f"{operation} is already paused")
 
 

@@ -63,26 +63,35 @@ def reply(
 
     `id` is the sender's id for this message. A service without the saga database names the `saga`.
     """
-    try:
-        key = str(UUID(str(key).strip()))
-    except ValueError:
-        raise NotFound("that is not an idempotency key, which is a UUID") from None
     if saga is not None and not installation.defines(saga):
-        return _reply_through_broker(checked_name("saga", saga), key, outcome, clipped(str(id)))
+        return _reply_through_broker(
+            checked_name("saga", saga), _canonical(key), outcome, clipped(str(id))
+        )
+    return _reply(key, outcome, id, connection, as_json=False)
+
+
+def reply_as_json(key: str, outcome: Outcome, id: str) -> bool:
+    return _reply(key, outcome, id, None, as_json=True)
+
+
+def _reply(key: object, outcome: Outcome, id: str, connection: object, as_json: bool) -> bool:
     engine = installation.current()
+    framework, storage = engine.framework, engine.settings.storage
 
     def answer(run: RunState, name: str) -> Answer:
-        storage = engine.settings.storage
         return stated(
-            outcome, lambda value: engine.definition(run, name).done(name, value, storage)
+            outcome, lambda value: engine.definition(run, name).done(name, value, storage, as_json)
         )
 
-    link = (
-        engine.framework.link(engine)
-        if connection is None
-        else engine.framework.join(engine, connection)
-    )
-    return replying.reply(link, key, clipped(str(id)), answer)
+    link = framework.link(engine) if connection is None else framework.join(engine, connection)
+    return replying.reply(link, _canonical(key), clipped(str(id)), answer)
+
+
+def _canonical(key: object) -> str:
+    try:
+        return str(UUID(str(key).strip()))
+    except ValueError:
+        raise NotFound("that is not an idempotency key, which is a UUID") from None
 
 
 def _reply_through_broker(saga: str, key: str, outcome: Outcome, id: str) -> bool:

@@ -1,7 +1,9 @@
 import asyncio
+import getpass
 import operator
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from math import inf
 from typing import Any
 from uuid import UUID
@@ -16,7 +18,7 @@ from sagas.definition.durations import Duration, seconds
 from sagas.definition.names import suggestion
 from sagas.definition.outcomes import Done, NotDone, Rejected
 from sagas.definition.steps import Operation
-from sagas.runtime import installation
+from sagas.runtime import installation, retention
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Link
 
@@ -64,28 +66,33 @@ class Run:
             await asyncio.sleep(next(pauses))
         return await in_thread(status.with_history)
 
-    def cancel(self, reason: str = "") -> Status:
+    def cancel(self, reason: str = "", by: str | None = None) -> Status:
         """Unwinds the run, once every attempt in flight has an outcome."""
-        return self._apply(Cancel(clipped(reason)))
+        return self._apply(Cancel(clipped(reason), who(by)))
 
-    def retry(self, reason: str = "") -> Status:
+    def retry(self, reason: str = "", by: str | None = None) -> Status:
         """Gives a parked run fresh budgets. It never repeats an operation on a guess."""
-        return self._apply(Renew(clipped(reason)))
+        return self._apply(Renew(clipped(reason), who(by)))
 
     def resolve(
         self,
         operation: str | Operation[..., Any],
         outcome: Done[Any] | NotDone | Rejected,
         reason: str = "",
+        by: str | None = None,
     ) -> Status:
         """Answers for an operation as its reconciler would."""
-        return self._resolve(operation, outcome, reason, as_json=False)
+        return self._resolve(operation, outcome, reason, by, as_json=False)
 
-    def send(self, signal: str | Operation[..., Any], value: object = None) -> Status:
+    def send(
+        self, signal: str | Operation[..., Any], value: object = None, by: str | None = None
+    ) -> Status:
         """Gives a signal its value, now or before the run comes to it. A repeat counts once."""
-        return self._send(signal, value, as_json=False)
+        return self._send(signal, value, by, as_json=False)[0]
 
-    def _send(self, signal: str | Operation[..., Any], value: object, as_json: bool) -> Status:
+    def _send(
+        self, signal: str | Operation[..., Any], value: object, by: str | None, as_json: bool
+    ) -> tuple[Status, bool]:
         engine, storage = self._engine, self._engine.settings.storage
         run = engine.load(self.id, self._link().execute).run
         name = signal if isinstance(signal, str) else engine.definition(run).name_of(signal)
@@ -94,16 +101,25 @@ class Run:
             raise Refused(f"the run has no signal {name!r}. {suggestion(name, signals)}")
         saga = engine.definition(run, name)
         stored = saga.done(name, value, storage, as_json).value or ""
-        snapshot, _ = engine.apply(self.id, Signal(name, stored), self._link())
+        snapshot, effects = engine.apply(self.id, Signal(name, stored, who(by)), self._link())
         kept = snapshot.run.operations[KEPT + name].result or ""
         if not operator.eq(
             *(saga.restore(name, each, "", storage.keyring) for each in (stored, kept))
         ):
             raise Refused(f"the run has already had {name}, with another value")
-        return Status(engine, snapshot, self._link)
+        return Status(engine, snapshot, self._link), bool(effects)
+
+    def erase(self, reason: str = "", by: str | None = None) -> None:
+        """Deletes a finished run's input, results and history. Its key stays taken."""
+        retention.erase(self._link(), self.id, clipped(reason), who(by))
 
     def _resolve(
-        self, operation: str | Operation[..., Any], outcome: object, reason: str, as_json: bool
+        self,
+        operation: str | Operation[..., Any],
+        outcome: object,
+        reason: str,
+        by: str | None,
+        as_json: bool,
     ) -> Status:
         if not isinstance(outcome, Done | NotDone | Rejected):
             raise InvalidInput("the outcome must be Done(result), NotDone() or Rejected(reason)")
@@ -116,7 +132,7 @@ class Run:
         def done(value: object) -> Answer:
             return engine.definition(run, name).done(name, value, engine.settings.storage, as_json)
 
-        return self._apply(Resolve(name, stated(outcome, done), clipped(reason)))
+        return self._apply(Resolve(name, stated(outcome, done), clipped(reason), who(by)))
 
     def _apply(self, event: Event) -> Status:
         snapshot, _ = self._engine.apply(self.id, event, self._link())
@@ -150,6 +166,14 @@ class Run:
             raise TimeoutError(f"run {self.id} has not come to rest after {limit:g} s")
 
         return pauses()
+
+
+def who(by: str | None) -> str:
+    """By default the account that this process runs under."""
+    if by is None:
+        with suppress(KeyError, OSError):  # a container's user may have no name
+            by = getpass.getuser()
+    return clipped(by or "")[:200]
 
 
 def get(run_id: str | UUID) -> Run:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 from sagas.api import pausing
-from sagas.api.run import Run
+from sagas.api.run import Run, who
 from sagas.core.errors import DefinitionError, InvalidInput, NotFound
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.inputs import ValidInput
@@ -56,16 +56,18 @@ class Startable(Blueprint):
         engine = installation.current()
         return self._get(key, engine.framework.link(engine))
 
-    def pause(self, operation: "str | Operation[..., Any]", reason: str = "") -> None:
+    def pause(
+        self, operation: "str | Operation[..., Any]", reason: str = "", by: str | None = None
+    ) -> None:
         """No run claims another attempt of this operation until `resume`."""
-        pausing.pause(installation.current(), self.name, self.name_of(operation), reason)
+        pausing.pause(installation.current(), self.name, self.name_of(operation), reason, who(by))
 
     def resume(self, operation: "str | Operation[..., Any]") -> None:
         pausing.resume(installation.current(), self.name, self.name_of(operation))
 
     def _get(self, key: object, link: Link) -> Run:
         engine, text = link.engine, self.input.key_text(key)
-        for found in engine.store.reads.summaries(link.execute, 1, saga=self.name, key=text):
+        for found in engine.store.reads.find(self.name, [text], link.execute).values():
             return Run(engine, found.id)
         raise NotFound(f"{self.name} has no run with this key")
 

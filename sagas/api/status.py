@@ -11,6 +11,7 @@ from sagas.core.cached import cached_property
 from sagas.core.errors import NotFound
 from sagas.core.fanout import stored_result
 from sagas.core.plan import COMPENSATE, PREPARE, is_hook, step_of
+from sagas.core.repairs import obstacle_to_cancelling
 from sagas.core.shelf import whole
 from sagas.core.signals import expires_at
 from sagas.core.state import Failure, Locking, Operation, Phase, RunState, Standing, State
@@ -20,6 +21,7 @@ from sagas.definition.secrets import masked
 from sagas.definition.steps import Step
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Link
+from sagas.store.gates import Pause
 from sagas.store.locks import Blocker
 from sagas.store.reads import Snapshot
 
@@ -59,12 +61,14 @@ class HistoryEntry:
     operation: str | None
     attempt: int | None
     detail: str
+    by: str
 
 
 class Status:
     def __init__(self, engine: Engine, snapshot: Snapshot, link: Callable[[], Link]) -> None:
         self._engine, self._snapshot, self._link = engine, snapshot, link
         run = snapshot.run
+        self.pruned = run.progress.pruned
         self.parent = run.progress.parent and run.progress.parent.run_id
         self.id, self.saga, self.key, self.state = run.id, run.plan.saga, snapshot.key, run.state
         self.created_at = datetime.fromtimestamp(run.created_at, UTC)
@@ -111,14 +115,39 @@ class Status:
         return self._engine.store.locks.blockers(self.id, self._link().execute)
 
     @cached_property
-    def paused(self) -> dict[str, str]:
-        """The operations that this run is at and that are paused, with the reason."""
+    def paused(self) -> dict[str, Pause]:
+        """The operations that this run is at and that are paused."""
         run = self._snapshot.run
         tasks = {
             each.name: keys.task_name(self.saga, each.name) for each in run.live() if each.queued
         }
         paused = self._engine.store.gates.paused(self._link().execute) if tasks else {}
         return {name: paused[task] for name, task in tasks.items() if task in paused}
+
+    @property
+    def awaits(self) -> list[str]:
+        """The signals that the run is waiting for."""
+        run = self._snapshot.run
+        return [
+            each.name
+            for each in run.live()
+            if each.phase is Phase.OPEN and (step := run.plan.action(each.name)) and step.signal
+        ]
+
+    @property
+    def can_cancel(self) -> bool:
+        return not (self.pruned or obstacle_to_cancelling(self._snapshot.run))
+
+    @cached_property
+    def needs(self) -> dict[str, list[str]]:
+        """For each step, the ones that it comes directly after."""
+        run = self._run
+        if not run.plan.flow:
+            return {} if self.pruned else run.plan.edges()
+        sources = {
+            name: run.progress.events[run.operations[name].event or 0].source for name in self.steps
+        }
+        return {name: [source] if source in self.steps else [] for name, source in sources.items()}
 
     def with_history(self) -> "Status":
         """Reads the history now, after which nothing here touches the database."""
@@ -151,6 +180,8 @@ class Status:
 
     def payloads(self) -> dict[str, Any]:
         """The input and results as plain JSON, with secrets masked."""
+        if self.pruned:
+            return {"input": None, "results": {}}
         results = {name: masked(stored) for name, stored in self._stored_results.items()}
         return {"input": masked(self._snapshot.input), "results": results}
 
@@ -158,7 +189,7 @@ class Status:
     def _step_names(self) -> Sequence[str]:
         run = self._run
         if not run.plan.flow:
-            return run.actions
+            return () if self.pruned else run.actions
         delivered = [each for each in run.operations.values() if each.event is not None]
         return [each.name for each in sorted(delivered, key=lambda each: (each.event, each.name))]
 

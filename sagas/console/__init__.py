@@ -1,1 +1,1 @@
-"""The command line."""
+"""For operators. Every interface uses the queries and verbs of `desk`, and shows `views`."""

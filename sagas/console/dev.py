@@ -1,22 +1,25 @@
-"""`sagas dev`: a worker with beat inside it, printing each transition."""
+"""`sagas dev`: a worker with beat and the dashboard inside it, printing each transition."""
 
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from threading import Event
+from threading import Event, Thread
 from typing import Any
 
 import click
 from celery import signals
 
+from sagas.console.web.server import listen
 from sagas.runtime.engine import Engine
 from sagas.runtime.logs import logger
 
 
-def serve(engine: Engine, concurrency: int) -> int:
+def serve(engine: Engine, concurrency: int, ports: Sequence[int]) -> int:
     engine.migrate()
+    server, address = listen(engine, "127.0.0.1", ports)
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
@@ -24,6 +27,8 @@ def serve(engine: Engine, concurrency: int) -> int:
     logger.propagate = False
 
     def greet(**_: Any) -> None:
+        Thread(target=server.serve_forever, name="sagas-dashboard", daemon=True).start()
+        click.echo(f"Dashboard: {address}")
         click.echo(f"Ready: {', '.join(engine.sagas) or 'no sagas'} on {engine.database}")
         click.echo(f"Start a run with `{engine.command('start SAGA JSON')}`. Ctrl-C stops.")
 

@@ -1,14 +1,18 @@
 """Runs as text. Lines are never wrapped or cut, so that ids survive a pipe."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from itertools import islice
 
 import click
 
-from sagas.api.status import OperationStatus, Status
-from sagas.core.plan import COMPENSATE, StepPlan, Subscription
-from sagas.core.state import Cause
-from sagas.store.reads import Summary
+from sagas.api.status import OperationStatus
+from sagas.console.views import RunView
+from sagas.core.plan import StepPlan, Subscription
+from sagas.store.queries import Group, Summary
+
+MAX_ITEMS = 20
 
 _COLOURS = {
     **dict.fromkeys(("completed", "done"), "green"),
@@ -23,14 +27,26 @@ def printable(text: str) -> str:
 
 
 def table(runs: Sequence[Summary]) -> None:
-    if not runs:
-        click.echo("No runs.", err=True)
-        return
     rows = [
-        (run.id, run.saga, run.state, _moment(datetime.fromtimestamp(run.created_at, UTC)), run.key)
+        (run.id, run.saga, run.state, ",".join(run.steps), moment(run.created_at), run.key)
         for run in runs
     ]
-    _columns([("RUN", "SAGA", "STATE", "STARTED (UTC)", "KEY"), *rows])
+    _columns([("RUN", "SAGA", "STATE", "AT", "STARTED (UTC)", "KEY"), *rows])
+
+
+def groups(found: Sequence[Group]) -> None:
+    rows = [
+        (
+            f"{each.count:,}",
+            each.saga,
+            each.state,
+            ",".join(each.steps),
+            moment(each.since),
+            each.error,
+        )
+        for each in found
+    ]
+    _columns([("RUNS", "SAGA", "STATE", "AT", "SINCE (UTC)", "ERROR"), *rows])
 
 
 def subscribers(subscriptions: Sequence[Subscription]) -> None:
@@ -42,68 +58,82 @@ def subscribers(subscriptions: Sequence[Subscription]) -> None:
     _columns([("SUBSCRIBER", "QUEUE", "TAKES", "EMITS", "ON FAILURE"), *rows])
 
 
-def show(status: Status, command: Callable[[str], str]) -> None:
-    _columns([(status.saga, status.key, status.state, f"run {status.id}")])
-    if status.failure and not any(each.reason == status.failure.reason for each in status.parked):
-        click.echo(printable(f"Cause: {status.failure}"))
-    click.echo()
-    steps = [each for step in status.steps.values() for each in (step, step.compensation) if each]
-    _columns(map(_step_row, [*steps, *status.hooks.values()]), indent="  ")
-    if status.events:
+def show(run: RunView) -> None:
+    _columns([(run.saga, run.key, run.state, f"run {run.id}")])
+    lines = [f"A step of run {run.parent}."] if run.parent else []
+    lines += ["Its data has been pruned or erased."] if run.pruned else []
+    if run.failure and not any(each.reason == run.failure.reason for each in run.parked):
+        lines.append(f"Cause: {run.failure}")
+    for line in (*lines, *run.waits, ""):
+        click.echo(printable(line))
+    _columns(map(_step_row, listed_operations(run)), indent="  ")
+    if run.events:
         click.echo("\nEvents:")
-        names = {each.id: each.name for each in status.events}
-        causes = {
-            each.id: f"after {names[each.causation_id]}" if each.causation_id else ""
-            for each in status.events
-        }
-        _columns(((each.name, each.id, causes[each.id]) for each in status.events), indent="  ")
-    click.echo(f"\nTimeline, from {_moment(status.created_at)} UTC:")
+        names = {each.id: f"after {each.name}" for each in run.events}
+        _columns(
+            ((each.name, each.id, names.get(each.causation_id or "", "")) for each in run.events),
+            indent="  ",
+        )
+    click.echo(f"\nTimeline, from {moment(run.created_at)} UTC:")
     timeline = (
         (
-            f"+{max(0, (entry.at - status.created_at).total_seconds()):.2f}s",
+            f"+{max(0, (entry.at - run.created_at).total_seconds()):.2f}s",
             (entry.operation or "") + (f" #{entry.attempt}" if entry.attempt else ""),
             entry.event,
-            entry.detail,
+            f"{entry.detail} (by {entry.by})".lstrip() if entry.by else entry.detail,
         )
-        for entry in status.history
+        for entry in run.history
     )
     _columns(timeline, indent="  ")
-    ways_out(status, command)
+    ways_out(run)
 
 
-def ways_out(status: Status, command: Callable[[str], str]) -> None:
-    for parked in status.parked:
-        name = parked.operation
-        resolve = command(f"resolve {status.id} {name}")
-        done = f"{resolve} done" + ("" if name.endswith(COMPENSATE) else " --result JSON")
-        retry = command(f"retry {status.id}")
-        ways = [("Once the cause is fixed", retry), ("If it was done by hand", done)]
-        if parked.cause == Cause.PIVOT:
-            ways = [("Once it is undone by hand", f"{resolve} rejected"), ("To let it stand", done)]
-        elif parked.cause == Cause.STALLED:
-            ways = [ways[0], ("To unwind it", command(f"cancel {status.id}"))]
-        elif parked.cause == Cause.UNSTORABLE:
-            ways = [("To give its result", done)]
-        elif parked.cause in (Cause.UNKNOWN, Cause.DISPUTED):
-            ways = [("If it took effect, exactly once", done)]
-            step = status.steps[name.removesuffix(COMPENSATE)]
-            operation = step.compensation if step.compensation and name != step.name else step
-            if operation.state not in ("done", "compensated"):
-                ways.append(("If it did not, to try again", f"{resolve} not-done"))
-                ways.append(("If it did not, to give up", f"{resolve} rejected"))
-                ways.append(("To apply the rules again", retry))
-        click.echo("\n" + printable(f"Parked at {name}: {parked.reason}."))
-        _columns(((f"{when}:", what) for when, what in ways), indent="  ")
+def ways_out(run: RunView) -> None:
+    for parked in run.parked:
+        click.echo("\n" + printable(f"Parked at {parked.operation}: {parked.reason}."))
+        click.echo(f"{parked.known} {parked.not_known}")
+        _columns(((f"{way.when}:", way.command) for way in parked.ways_out), indent="  ")
+
+
+def listed_operations(run: RunView) -> Iterator[OperationStatus]:
+    """Of a long list, only the items that have not ended well."""
+    for step in run.steps:
+        items = list(step.items)
+        if len(items) > MAX_ITEMS:
+            unwell = (
+                each
+                for each in items
+                if each.state not in ("done", "compensated")
+                or (each.compensation and each.compensation.state != "done")
+            )
+            items = list(islice(unwell, MAX_ITEMS))
+        for action in (step, *items):
+            yield from filter(None, (action, action.compensation))
+    yield from run.hooks
+
+
+def remark(each: OperationStatus) -> str:
+    if each.items:
+        return ", ".join(
+            f"{count:,} {state}"
+            for state, count in Counter(item.state for item in each.items).items()
+        )
+    return f"{each.reason} until {moment(each.until)} UTC".lstrip() if each.until else each.reason
+
+
+def moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S}"
 
 
 def _step_row(each: OperationStatus) -> tuple[str, ...]:
     attempts = f"{each.attempts} attempt{'' if each.attempts == 1 else 's'}"
     begun = (attempts, f"key {each.idempotency_key}") if each.attempts else ("", "")
-    return (each.name, each.state, *begun, each.reason)
-
-
-def _moment(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M:%S}"
+    return (
+        each.name,
+        each.state,
+        *(("", f"run {each.child}") if each.child else begun),
+        remark(each),
+    )
 
 
 def aligned(rows: Iterable[Sequence[str]], styled: bool = False) -> Iterator[str]:

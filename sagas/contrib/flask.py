@@ -1,18 +1,22 @@
 """The Flask extension."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from celery import Celery, signals
-from flask import Flask, current_app, has_app_context
+from flask import Blueprint, Flask, current_app, has_app_context, request, url_for
+from werkzeug.wrappers import Response
 
 from sagas.console.cli import hosted
+from sagas.console.web.access import Access
 from sagas.core.errors import ConfigurationError
 from sagas.runtime import installation, joining
 from sagas.runtime.engine import Engine
 from sagas.runtime.framework import Atomic, Framework, in_session
 from sagas.runtime.links import Link
+
+__all__ = ["Access", "Sagas", "dashboard"]
 
 
 class Sagas:
@@ -93,3 +97,18 @@ class _Flask(Framework):
             with self._app.app_context():
                 for engine in self._db.engines.values():
                     engine.dispose(close=False)
+
+
+def dashboard(access: Callable[[], Access | None], name: str = "sagas") -> Blueprint:
+    """The dashboard and the API. `access` says who the current user is, or None for nobody."""
+    from sagas.console.web.site import Site
+
+    blueprint, site = Blueprint(name, __name__), Site()
+
+    @blueprint.route("/", methods=["GET", "POST"])
+    @blueprint.route("/<path:path>", methods=["GET", "POST"])
+    def serve(path: str = "") -> Response:
+        base = url_for(".serve").rstrip("/")
+        return site.respond(request.environ, base, f"/{path}", access())
+
+    return blueprint

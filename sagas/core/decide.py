@@ -6,6 +6,7 @@ from typing import Any
 from sagas.core import children, choreography, evidence, keys, locks, repairs, replies, signals
 from sagas.core.advance import advance, stranded_at
 from sagas.core.draft import Draft
+from sagas.core.errors import Refused
 from sagas.core.events import (
     Admission,
     Answer,
@@ -33,6 +34,10 @@ BARRIER_KEY_TTL = 1e10  # for good
 
 
 def decide(run: RunState, event: Event, now: float) -> tuple[RunState, Effects]:
+    if run.progress.pruned:
+        if isinstance(event, Take | Report | Finding | Letter | Tick):
+            return run, Effects()
+        raise Refused(f"the run was {run.state}, and has been pruned")
     draft = Draft(run, now)
     match event:
         case Start():

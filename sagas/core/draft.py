@@ -20,7 +20,7 @@ class Draft:
         self.claims: Admission | None = None
         self._edited: dict[str, Operation] = {}
         self._originals: dict[str, Operation | None] = {}
-        self._notes: list[tuple[str, str | None, int | None, str]] = []
+        self._notes: list[tuple[str, str | None, int | None, str, str]] = []
 
     @property
     def plan(self) -> Plan:
@@ -48,9 +48,14 @@ class Draft:
         return self._originals[name]
 
     def note(
-        self, event: str, operation: str | None = None, attempt: int | None = None, detail: str = ""
+        self,
+        event: str,
+        operation: str | None = None,
+        attempt: int | None = None,
+        detail: str = "",
+        by: str = "",
     ) -> None:
-        self._notes.append((event, operation, attempt, detail))
+        self._notes.append((event, operation, attempt, detail, by))
 
     def effects(self) -> Effects:
         changed, send, withdraw, letters = set(), [], [], list(self.letters)

@@ -92,6 +92,7 @@ class Emit:
 class Signal:
     step: str
     value: str
+    by: str = ""
 
 
 class Errand(StrEnum):
@@ -132,6 +133,7 @@ class Tick:
 @dataclass(frozen=True)
 class Cancel:
     reason: str = ""
+    by: str = ""
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,7 @@ class Renew:
     """The operator's `retry`."""
 
     reason: str = ""
+    by: str = ""
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,7 @@ class Resolve:
     operation: str
     answer: Answer
     reason: str = ""
+    by: str = ""
 
 
 Event = (
@@ -173,6 +177,7 @@ class Entry:
     operation: str | None = None
     attempt: int | None = None
     detail: str = ""
+    by: str = ""  # the person, for an operator's verb
 
 
 @dataclass(frozen=True)

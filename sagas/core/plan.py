@@ -131,6 +131,15 @@ class Plan:
             return is_hook(operation)
         return step.best_effort and not self.compensation(operation)
 
+    def edges(self) -> dict[str, list[str]]:
+        """For each step of a saga, the ones that it comes directly after."""
+        edges: dict[str, list[str]] = {}
+        ends: list[str] = []
+        for step in self.steps:
+            edges[step.name] = needs = ends if step.needs is None else list(step.needs)
+            ends = [*(each for each in ends if each not in needs), step.name]
+        return edges
+
     def under(self, deployed: "Plan") -> "Plan":
         """These steps with today's policies, so that a fix reaches runs in flight."""
         return replace(self, policies=self.policies | deployed.policies)

@@ -15,11 +15,14 @@ _PASSING = (Cause.UNKNOWN, Cause.UNBOUND, Cause.STRANDED)
 
 
 def cancel(draft: Draft, event: Cancel) -> None:
-    if obstacle := _obstacle_to_unwinding(draft.run):
+    if obstacle := obstacle_to_cancelling(draft.run):
         raise Refused(obstacle)
-    if draft.run.state is State.COMPLETED or draft.progress.ended:
-        raise Refused("the run has already completed")
-    _unwind(draft, event.reason)
+    _unwind(draft, event.reason, event.by)
+
+
+def obstacle_to_cancelling(run: RunState) -> str | None:
+    completed = run.state is State.COMPLETED or run.progress.ended
+    return _obstacle_to_unwinding(run) or ("the run has already completed" if completed else None)
 
 
 def undo_for_parent(draft: Draft) -> None:
@@ -44,8 +47,8 @@ def _obstacle_to_unwinding(run: RunState) -> str | None:
     return None
 
 
-def _unwind(draft: Draft, reason: str) -> None:
-    draft.note("cancelled", detail=reason)
+def _unwind(draft: Draft, reason: str, by: str = "") -> None:
+    draft.note("cancelled", detail=reason, by=by)
     unwinding.begin(draft, Failure(None, "cancelled" + (reason and f": {reason}")))
     if draft.plan.flow:
         choreography.moved(draft)
@@ -63,7 +66,7 @@ def retry(draft: Draft, event: Renew) -> None:
     ]
     if not run.holds and not failed_hooks:
         raise Refused(f"the run is {run.state}; only a run in manual_intervention can be retried")
-    draft.note("retried", detail=event.reason)
+    draft.note("retried", detail=event.reason, by=event.by)
     if run.plan.flow:
         choreography.moved(draft)
     for name in (*run.holds, *failed_hooks):
@@ -102,7 +105,9 @@ def resolve(draft: Draft, event: Resolve) -> None:
     )
     if not cause and not (operation.phase is Phase.OPEN and unanswered):
         raise Refused(f"{name} is {operation.phase}; only a parked or unknown one can be resolved")
-    draft.note(f"resolved_{answer.outcome}", name, len(operation.attempts) or None, event.reason)
+    draft.note(
+        f"resolved_{answer.outcome}", name, len(operation.attempts) or None, event.reason, event.by
+    )
     if answer.outcome is Outcome.DONE:
         operation.hold, operation.tolerated = None, cause is Cause.PIVOT
         finish(draft, operation, answer, operation.key)

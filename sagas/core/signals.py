@@ -27,7 +27,7 @@ def receive(draft: Draft, event: Signal) -> None:
             raise Refused(f"the run no longer waits for {step.name}")
     kept = draft.open(KEPT + step.name)
     kept.phase, kept.result = Phase.DONE, event.value
-    draft.note("signalled", step.name)
+    draft.note("signalled", step.name, by=event.by)
     if waiting and waiting.hold and waiting.hold.cause is Cause.FAILED:  # too late, after a pivot
         waiting = draft.edit(step.name)
         waiting.phase, waiting.hold = Phase.OPEN, None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from math import inf
 
-from sagas.core.plan import PREPARE, Plan, Subscription, handler_of
+from sagas.core.plan import PREPARE, Plan, Subscription, handler_of, is_hook
 
 
 class State(StrEnum):
@@ -240,6 +240,8 @@ class Progress:
     tenure: int = 0  # times it asked for its locks
     parent: Parent | None = None
     told_parent: int = 0
+    trace: str = ""  # W3C traceparent
+    pruned: bool = False  # only its key and its state are left
 
     events: tuple[Emitted, ...] = ()
     trail: tuple[str, ...] = ()  # the deliveries that a failure undoes, in the order they began
@@ -288,6 +290,23 @@ class RunState:
 
     def live(self) -> Iterator[Operation]:
         return (self.operations[name] for name in self.progress.live)
+
+    def whereabouts(self) -> tuple[list[str], str]:
+        """The handlers that the run is parked at, is at, or failed at, and the latest setback."""
+        failure = self.progress.failure
+        if holds := self.holds:
+            names, reason = list(holds), next(iter(holds.values())).reason
+        elif self.state is State.FAILED and failure:
+            names, reason = [failure.step] if failure.step else [], failure.reason
+        else:
+            at = [
+                each for each in self.live() if each.phase is Phase.OPEN and not is_hook(each.name)
+            ]
+            names, reason = (
+                [each.name for each in at],
+                next((each.reason for each in at if each.reason), ""),
+            )
+        return sorted(set(map(handler_of, names))), reason
 
     @property
     def holds(self) -> dict[str, Hold]:

@@ -58,6 +58,9 @@ class Codec:
         check_shape(value, storage.max_bytes, self.label)
         if as_json:
             return self._checked(lambda: self._adapter.validate_json(json.dumps(value)))
+        return self.parse(value)
+
+    def parse(self, value: object) -> Any:
         return self._checked(lambda: self._adapter.validate_python(value))
 
     def encode(self, value: object, storage: Storage) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import date, datetime
 from enum import Enum
+from hashlib import sha256
 from typing import Any
 from uuid import UUID
 
@@ -15,9 +16,10 @@ from sagas.definition.codec import Storage
 from sagas.definition.fields import Fields
 from sagas.definition.limits import check_shape
 from sagas.definition.names import suggestion
-from sagas.definition.secrets import Keyring
+from sagas.definition.secrets import Keyring, masked
 
 MAX_KEY_BYTES = 512
+PRUNED = "$sagas.pruned"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,9 @@ class InputModel(Fields):
         if new.stored == stored:
             return []
         data = json.loads(stored)
+        if PRUNED in data:
+            digests = _digests(new.stored, new.generated)
+            return [name for name, each in data[PRUNED].items() if digests.get(name, each) != each]
         # A field that a deploy has added since is one that the first call did not set.
         unset = {*generated, *(f"/{name}" for name in self.fields - data.keys())}
         ignored = unset & set(new.generated)
@@ -96,6 +101,20 @@ class InputModel(Fields):
         }:
             different.append("its extra fields")
         return different
+
+
+def what_pruning_leaves(stored: str = "{}", generated: Collection[str] = ()) -> str:
+    """Enough to tell a repeated start from a different one."""
+    return json.dumps({PRUNED: _digests(stored, generated)})
+
+
+def _digests(stored: str, generated: Collection[str]) -> dict[str, str]:
+    made = {path.split("/")[1] for path in generated}
+    return {
+        name: sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+        for name, value in masked(stored).items()
+        if name not in made
+    }
 
 
 def key_part(value: object, label: str) -> str:

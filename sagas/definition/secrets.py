@@ -42,6 +42,10 @@ class Keyring:
 
         return _map_secrets(data, reveal)
 
+    def rotated(self, stored: str) -> str:
+        """Under the newest key."""
+        return to_json(self.pass_on(from_json(stored), self), ensure_ascii=True).decode()
+
     def pass_on(self, data: Any, recipient: "Keyring") -> Any:
         return recipient.seal(self.unseal(data))
 

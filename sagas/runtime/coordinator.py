@@ -8,7 +8,7 @@ from time import monotonic
 
 from sagas.core.decide import decide
 from sagas.core.events import Tick
-from sagas.runtime import gating, letters, lifecycle
+from sagas.runtime import gating, letters, lifecycle, retention
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed
 from sagas.runtime.logs import log_error
@@ -42,6 +42,10 @@ def sweep(engine: Engine, by: str) -> None:
         while NOTICES in queues and lifecycle.publish_some(engine) == lifecycle.BATCH:
             if monotonic() > out_of_time:
                 break
+    if engine.settings.retention is not None:
+        for _ in retention.prune(engine, engine.settings.retention):
+            if monotonic() > out_of_time:
+                break
     engine.store.liveness.finish_sweep(by)
 
 
@@ -50,6 +54,7 @@ def _fire_due(engine: Engine, gated: set[str]) -> int:
     # A break this short costs no lease, and it is longer than the wait for a worker's own sweep.
     gap = max(settings.lease / 2, (STALE_SWEEPS + 2) * settings.sweep_interval)
     store.liveness.pulse(gap)
+    engine.lease  # noqa: B018  # which counts the attempts that turn out unknown
     ids = store.reads.take_due(BATCH, seconds=max(2, 2 * settings.sweep_interval))
     if not ids:
         return 0

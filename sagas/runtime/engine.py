@@ -104,9 +104,9 @@ class Engine:
 
     @property
     def lease(self) -> Lease:
-        liveness = self.store.liveness
+        store = self.store
         with self._lock:
-            self._lease = self._lease or Lease(liveness, self.settings.lease)
+            self._lease = self._lease or Lease(store.liveness, store.tallies, self.settings.lease)
             return self._lease
 
     def new_run_id(self) -> str:
@@ -236,6 +236,8 @@ class Engine:
     def send(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
         for run, effects, _ in committed:
             log_transitions(run, effects)
+            if self._lease:  # only workers end attempts
+                self._lease.tally(run, effects)
         messages = [(message, at) for _, effects, at in committed for message in effects.send]
         self.publish(messages, execute)
 

@@ -7,11 +7,13 @@ from time import monotonic
 
 from celery.exceptions import SoftTimeLimitExceeded
 
+from sagas.core import keys
 from sagas.core.decide import decide, ending, held
 from sagas.core.errors import NotFound
 from sagas.core.events import Answer, Effects, Finding, Message, Outcome, Report, Take
 from sagas.core.state import Attempt, Claim, Parent, RunState, Standing
 from sagas.definition.calls import Call, bound_call, describe
+from sagas.runtime import tracing
 from sagas.runtime.engine import Decision, Engine, deciding
 from sagas.runtime.framework import Atomic, RollBack
 from sagas.runtime.host import Host, Leftover
@@ -77,8 +79,17 @@ class Delivery:
         """Returns what came of the job, and the next one if the same commit claimed it."""
         token = self._new_token()
         try:
-            with self._engine.framework.around_handler():
+            run, name = job.snapshot.run, job.operation
+            span = tracing.attempt(
+                keys.task_name(self._saga, name, job.lookup),
+                run.progress.trace,
+                run.id,
+                name,
+                job.claim.number,
+            )
+            with span as finish, self._engine.framework.around_handler():
                 answer, committed = self._call(job, token)
+                finish(answer)
             if committed:
                 return answer.outcome, self._announce(*committed, token)
             report = ending(job.operation, job.claim, answer)

@@ -66,6 +66,10 @@ class Framework:
     def around_handler(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def around_request(self) -> AbstractContextManager[object]:
+        """For the dashboard's own server, which has a thread for each connection."""
+        return nullcontext()
+
     def finish(self, awaitable: Awaitable[T]) -> T:
         """Runs an `async def` handler."""
         return loops.finish(awaitable)

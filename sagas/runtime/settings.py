@@ -1,6 +1,7 @@
 """The `saga_*` settings of a Celery app."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,6 +24,10 @@ DEFAULTS: dict[str, Any] = {
     "saga_secret_keys": (),
     "saga_service_keys": {},
     "saga_events_exchange": "sagas.events",
+    "saga_retention": None,
+    "saga_dashboard_token": None,
+    "saga_dashboard_read_token": None,
+    "saga_flower_url": "http://127.0.0.1:5555",
     "saga_lease": 10,
     "saga_sweep_interval": 1,
     "saga_max_value_bytes": 1024 * 1024,
@@ -49,7 +54,11 @@ class Settings:
     lease: float
     sweep_interval: float
     services: Services
-    events_exchange: str
+    events_exchange: str = ""
+    retention: float | None = None
+    token: str | None = field(default=None, repr=False)
+    read_token: str | None = field(default=None, repr=False)
+    flower_url: str = ""
 
     @property
     def resend_after(self) -> float:
@@ -111,7 +120,35 @@ def read_settings(
         for name in ("saga_lease", "saga_sweep_interval")
     )
     storage = Storage(Keyring(keys), services.max_bytes)
-    return Settings(url, fallback_url, storage, lease, interval, services, exchange)
+    retention, flower = values["saga_retention"], values["saga_flower_url"]
+    if retention is not None:
+        retention = seconds("saga_retention", retention, error=ConfigurationError)
+    if not (isinstance(flower, str) and flower.startswith(("http://", "https://", "/"))):
+        raise ConfigurationError("saga_flower_url must begin with http://, https:// or /")
+    token, read_token = (
+        _token(name, values[name]) for name in ("saga_dashboard_token", "saga_dashboard_read_token")
+    )
+    return Settings(
+        url,
+        fallback_url,
+        storage,
+        lease,
+        interval,
+        services,
+        exchange,
+        retention,
+        token,
+        read_token,
+        flower.rstrip("/"),
+    )
+
+
+def _token(name: str, token: object) -> str | None:
+    if not token:
+        return None
+    if not (isinstance(token, str) and re.fullmatch(r"[!-~]{8,200}", token)):
+        raise ConfigurationError(f"{name} must be 8 to 200 ASCII characters, with no spaces")
+    return token
 
 
 def _service_keyring(service: str, keys: Sequence[str]) -> Keyring:

@@ -12,6 +12,7 @@ from sagas.definition.calls import clipped
 from sagas.definition.choreography import Choreography
 from sagas.definition.inputs import ValidInput
 from sagas.definition.waits import Spawn
+from sagas.runtime import tracing
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed, Link
 from sagas.runtime.subscribing import plan_with_subscribers
@@ -49,10 +50,11 @@ def start(
     if not (plan.plan.steps or plan.plan.flow):
         raise DefinitionError(f"the saga {saga.name} has no steps")
     engine.store  # noqa: B018  # checks the schema outside the transaction
-    with link.writing(several or any(each.locks for each in inputs)) as execute:
+    writes = link.writing(several or any(each.locks for each in inputs))
+    with tracing.starting(saga.name) as trace, writes as execute:
         if isinstance(saga, Choreography):
             plan = plan_with_subscribers(engine, saga, execute)
-        batch = _Batch(engine, saga, plan, inputs, parent)
+        batch = _Batch(engine, saga, plan, inputs, Progress(parent=parent, trace=trace))
         if several and not ours_to_undo:
             batch.match_existing(execute)
         batch.create(execute, unsent=not link.hears_of_commit)
@@ -86,10 +88,10 @@ class _Batch:
         saga: Blueprint,
         plan: PlanRecord,
         inputs: Sequence[ValidInput],
-        parent: Parent | None,
+        origin: Progress,
     ) -> None:
         self._store, self._keyring = engine.store, engine.settings.storage.keyring
-        self._saga, self._plan, self._parent = saga, plan, parent
+        self._saga, self._plan, self._origin = saga, plan, origin
         self._new_id = engine.new_run_id
         self.ids: dict[str, str] = {}
         self.created: list[tuple[NewRun, float]] = []
@@ -137,7 +139,9 @@ class _Batch:
             yield keys
 
     def _new_run(self, accepted: ValidInput) -> NewRun:
-        progress = Progress(locks=accepted.locks, parent=self._parent)
+        progress = Progress(
+            locks=accepted.locks, parent=self._origin.parent, trace=self._origin.trace
+        )
         run = RunState(self._new_id(), self._plan.plan, progress=progress)
         run, effects = decide(run, Start(), 0)
         return NewRun(Change(run, effects, 0, 0), accepted.key, accepted.stored, accepted.generated)

@@ -10,8 +10,11 @@ from sagas.store.gates import Gates
 from sagas.store.liveness import Liveness
 from sagas.store.locks import Locks
 from sagas.store.outbox import Outbox
+from sagas.store.queries import Queries
 from sagas.store.reads import Reads
 from sagas.store.subscriptions import Subscriptions
+from sagas.store.tallies import Tallies
+from sagas.store.upkeep import Upkeep
 
 
 class Store:
@@ -24,4 +27,7 @@ class Store:
         self.liveness = Liveness(database)
         self.subscriptions = Subscriptions(database)
         self.locks = Locks(database)
+        self.queries = Queries(database)
+        self.tallies = Tallies(database)
+        self.upkeep = Upkeep(database)
         self.gates = Gates(database)

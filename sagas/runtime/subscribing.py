@@ -29,6 +29,14 @@ def plan_with_subscribers(engine: "Engine", flow: Choreography, execute: Execute
     return PlanRecord(engine.plan(flow).plan.joined_by(in_order))
 
 
+def once_ours(engine: "Engine", flow: Choreography) -> set[str]:
+    """The subscribers that earlier versions of this process's code have recorded."""
+    owners = _own(engine, flow)
+    return {
+        each.name for owner, each in engine.store.subscriptions.of(flow.name) if owner in owners
+    }
+
+
 def _own(engine: "Engine", flow: Choreography) -> dict[str, list[Subscription]]:
     plan = engine.plan(flow).plan
     owners = {

@@ -31,13 +31,14 @@ from sqlalchemy import (
 from sagas.core.events import Effects
 from sagas.core.state import RunState
 from sagas.store import records
-from sagas.store.database import Database, Execute, as_rows, executing
+from sagas.store.database import Database, Execute, as_rows, executing, storable
 from sagas.store.outbox import NOTICES, letter_row
 from sagas.store.records import PlanRecord
 from sagas.store.tables import gates, history, messages, operations, plans, runs
 
 # A decision may be made on an estimate of the database's time. This far off, it is not stored.
 MAX_CLOCK_ERROR = 0.5
+MAX_ERROR = 200
 _ONE: Any = literal_column("1")
 
 
@@ -125,13 +126,36 @@ class Commits:
         return {"runs": select(written).add_cte(*writes)}
 
     def _run_rows(self, **more: Any) -> FromClause:
-        return self._dialect.rows("runs", id=Text, state=Text, progress=Text, due_in=Double, **more)
+        return self._dialect.rows(
+            "runs",
+            id=Text,
+            state=Text,
+            progress=Text,
+            steps=Text,
+            error=Text,
+            due_in=Double,
+            **more,
+        )
 
     def _insert_runs(self) -> Any:
-        new, clock = self._run_rows(key=Text, input=Text, generated=Text).c, self._dialect.clock
+        new, clock = (
+            self._run_rows(key=Text, input=Text, generated=Text, parent_id=Text).c,
+            self._dialect.clock,
+        )
         values = {
             **{
-                name: new[name] for name in ("id", "key", "state", "progress", "input", "generated")
+                name: new[name]
+                for name in (
+                    "id",
+                    "key",
+                    "state",
+                    "progress",
+                    "steps",
+                    "error",
+                    "input",
+                    "generated",
+                    "parent_id",
+                )
             },
             "saga": bindparam("saga_name", type_=Text),
             "plan_id": bindparam("plan", type_=Text),
@@ -156,6 +180,8 @@ class Commits:
             .values(
                 state=new.state,
                 progress=new.progress,
+                steps=new.steps,
+                error=new.error,
                 version=new.version + _ONE,
                 due_at=new.now + new.due_in,
                 updated_at=clock,
@@ -204,8 +230,12 @@ class Commits:
 
 
 def _run_row(change: Change) -> dict[str, Any]:
-    run = change.run
+    run, parent = change.run, change.run.progress.parent
+    steps, error = run.whereabouts()
     return {
+        "steps": f",{','.join(steps)},",
+        "error": storable(error[:MAX_ERROR]),
+        "parent_id": parent and parent.run_id,
         "id": run.id,
         "version": change.version,
         "now": change.now,

@@ -42,6 +42,11 @@ def as_rows(**tables: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return values
 
 
+def storable(text: str) -> str:
+    """PostgreSQL has no way to hold a NUL, nor UTF-8 a lone surrogate."""
+    return text.replace("\0", "?").encode(errors="replace").decode()
+
+
 def id_rows(ids: Iterable[str]) -> dict[str, Any]:
     return as_rows(ids=[{"id": each} for each in ids])
 

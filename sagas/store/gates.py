@@ -1,15 +1,24 @@
 """Pauses, and the limits on a task across all workers."""
 
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from math import inf
 from typing import Any
 
 from sqlalchemy import Boolean, Double, Integer, Text, bindparam, delete, func, select, update
 
 from sagas.core.events import Admission
-from sagas.store.database import Database, Execute
+from sagas.store.database import Database, Execute, storable
 from sagas.store.tables import gates, slots
 
 _LIMITS = {"max_in_flight": Integer, "per_period": Integer, "period": Double}
+
+
+@dataclass(frozen=True)
+class Pause:
+    reason: str
+    by: str
+    at: datetime
 
 
 class Gates:
@@ -45,12 +54,16 @@ class Gates:
             own, ~slot.running, slot.claimed_at < now - limits["period"]
         )
         self._vacate = update(slots).where(slot.token == bindparam("claim")).values(running=False)
-        reason = bindparam("reason", type_=Text)
+        pause = {
+            "paused": bindparam("reason", type_=Text),
+            "paused_by": bindparam("by", type_=Text),
+            "paused_at": now,
+        }
         self._pause = (
             insert(gates)
-            .values(task=task, paused=reason, **dict.fromkeys(_LIMITS, 0))
+            .values(task=task, **pause, **dict.fromkeys(_LIMITS, 0))
             .on_conflict_do_update(
-                index_elements=[gate.task], set_={"paused": reason}, where=gate.paused.is_(None)
+                index_elements=[gate.task], set_=pause, where=gate.paused.is_(None)
             )
             .returning(gate.task)
         )
@@ -61,7 +74,9 @@ class Gates:
             .values(paused=None)
             .returning(gate.task)
         )
-        self._paused = select(gate.task, gate.paused).where(is_paused)
+        self._paused = select(gate.task, gate.paused, gate.paused_by, gate.paused_at).where(
+            is_paused
+        )
 
     def closed_for(self, claim: Admission, execute: Execute) -> float:
         """Locks the gate, and says in how many seconds it opens: infinite if time will not do."""
@@ -91,15 +106,22 @@ class Gates:
             return 0 if paused is not None else max(0, min(free))
         return inf
 
-    def pause(self, task: str, reason: str) -> bool:
-        return bool(self._execute(self._pause, {"task_name": task, "reason": reason}))
+    def pause(self, task: str, reason: str, by: str) -> bool:
+        return bool(
+            self._execute(
+                self._pause, {"task_name": task, "reason": storable(reason), "by": storable(by)}
+            )
+        )
 
     def resume(self, task: str) -> bool:
         return bool(self._execute(self._resume, {"task_name": task}))
 
-    def paused(self, execute: Execute | None = None) -> dict[str, str]:
-        """The reason, by task."""
-        return dict(map(tuple, (execute or self._execute)(self._paused, {})))
+    def paused(self, execute: Execute | None = None) -> dict[str, Pause]:
+        rows = (execute or self._execute)(self._paused, {})
+        return {
+            task: Pause(reason, by, datetime.fromtimestamp(at, UTC))
+            for task, reason, by, at in rows
+        }
 
 
 def _values(claim: Admission) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from sqlalchemy import Integer, Text, bindparam, delete, exists, false, select, 
 
 from sagas.core.state import Locking, RunState, State
 from sagas.store.database import Database, Execute, as_rows, id_rows
-from sagas.store.tables import locks, runs
+from sagas.store.tables import PRUNED, locks, runs
 
 
 @dataclass(frozen=True)
@@ -90,4 +90,7 @@ class Locks:
 
     def blockers(self, run_id: str, execute: Execute) -> list[Blocker]:
         rows = execute(self._blockers, {"waiter": run_id})
-        return [Blocker(name, other, key, State(state)) for name, other, key, state in rows]
+        return [
+            Blocker(name, other, key, State(state.removeprefix(PRUNED)))
+            for name, other, key, state in rows
+        ]

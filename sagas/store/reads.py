@@ -31,7 +31,7 @@ from sagas.core.shelf import Shelved
 from sagas.core.state import Operation, RunState, State
 from sagas.store import records
 from sagas.store.database import Database, Execute, as_rows, id_rows
-from sagas.store.tables import history, operations, plans, runs
+from sagas.store.tables import PRUNED, history, operations, plans, runs
 
 LONG = 32 * 1024
 KEPT_LONG = 16
@@ -63,16 +63,6 @@ class Existing:
     id: str
     stored: str
     generated: list[str]
-
-
-@dataclass(frozen=True)
-class Summary:
-    id: str
-    saga: str
-    key: str
-    state: State
-    created_at: float
-    updated_at: float
 
 
 class Reads:
@@ -162,7 +152,7 @@ class Reads:
 
     def state(self, run_id: str, execute: Execute) -> State | None:
         rows = execute(self._state, {"run_id": run_id})
-        return State(rows[0][0]) if rows else None
+        return State(rows[0][0].removeprefix(PRUNED)) if rows else None
 
     def history(self, run_id: str, version: int, execute: Execute) -> list[tuple[float, Entry]]:
         query = (
@@ -172,20 +162,6 @@ class Reads:
         )
         rows = execute(query, {})
         return [(at, entry) for at, entries in rows for entry in records.ENTRIES.load(entries)]
-
-    def summaries(self, execute: Execute, most: int, **equal: str | None) -> list[Summary]:
-        """The newest runs whose columns have these values. Ids begin with their time."""
-        times = (runs.c.created_at, runs.c.updated_at)
-        query = (
-            select(runs.c.id, runs.c.saga, runs.c.key, runs.c.state, *times)
-            .where(*(runs.c[name] == value for name, value in equal.items() if value is not None))
-            .order_by(runs.c.id.desc())
-            .limit(most)
-        )
-        return [
-            Summary(run_id, saga, key, State(state), created_at, updated_at)
-            for run_id, saga, key, state, created_at, updated_at in execute(query, {})
-        ]
 
     def _snapshot(self, row: Sequence[Any], read_at: float, execute: Execute) -> Snapshot:
         run_id, _, progress, stored, plan_id, state, version, key, due_at, *times = row
@@ -197,7 +173,9 @@ class Reads:
         if progress.joined:
             plan = plan.joined_by(progress.joined).under(plan)
         due_at = inf if due_at is None else due_at
-        run = RunState(run_id, plan, created_at, State(state), progress, due_at=due_at)
+        run = RunState(
+            run_id, plan, created_at, State(state.removeprefix(PRUNED)), progress, due_at=due_at
+        )
         if plan.fans_out:
             run.operations = Shelved({}, partial(self._fetch_items, run_id))
         return Snapshot(

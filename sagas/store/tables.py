@@ -27,6 +27,9 @@ plans = Table(
     Index("sagas_plans_id", "id"),
 )
 
+# A pruned run keeps its row, so its key stays taken. Its `state` then begins with this.
+PRUNED = "pruned "
+
 runs = Table(
     "sagas_runs",
     metadata,
@@ -39,6 +42,10 @@ runs = Table(
     Column("progress", Text, nullable=False),
     Column("input", Text, nullable=False),
     Column("generated", Text, nullable=False),
+    # For operators' queries: `,step,step,` and the latest setback. See `RunState.whereabouts`.
+    Column("steps", Text, nullable=False),
+    Column("error", Text, nullable=False),
+    Column("parent_id", RunId),
     Column("due_at", Double),
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
@@ -119,6 +126,8 @@ gates = Table(
     metadata,
     Column("task", Text, primary_key=True),
     Column("paused", Text),
+    Column("paused_by", Text),
+    Column("paused_at", Double),
     Column("max_in_flight", Integer, nullable=False),
     Column("per_period", Integer, nullable=False),
     Column("period", Double, nullable=False),
@@ -133,6 +142,15 @@ slots = Table(
     Column("claimed_at", Double, nullable=False),
     Column("running", Boolean, nullable=False),
     Index("sagas_slots_task", "task", "claimed_at"),
+)
+
+# Counters that workers add to, for metrics.
+tallies = Table(
+    "sagas_tallies",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Double, nullable=False),
 )
 
 # One row per worker process.

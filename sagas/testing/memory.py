@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import cache
 from itertools import count
 from time import time
@@ -26,8 +27,9 @@ from sagas.runtime.settings import Services, Settings, read_services
 from sagas.runtime.stores import Store
 from sagas.store.commits import NewRun
 from sagas.store.database import Execute
+from sagas.store.gates import Pause
 from sagas.store.locks import Blocker
-from sagas.store.reads import Existing, Snapshot, Summary
+from sagas.store.reads import Existing, Snapshot
 
 T = TypeVar("T")
 
@@ -43,7 +45,7 @@ class Memory:
         self._entries: defaultdict[str, list[tuple[int, float, Entry]]] = defaultdict(list)
         self._keys: dict[tuple[str, str], Existing] = {}
         self._lock_queue: dict[str, None] = {}
-        self._paused: dict[str, str] = {}
+        self._paused: dict[str, Pause] = {}
 
     def put(self, snapshot: Snapshot, effects: Effects) -> None:
         run_id = snapshot.run.id
@@ -79,12 +81,6 @@ class Memory:
     def history(self, run_id: str, version: int, _: object) -> list[tuple[float, Entry]]:
         return [(at, entry) for seen, at, entry in self._entries[run_id] if seen <= version]
 
-    def summaries(self, _: object, most: int, saga: str, key: str) -> list[Summary]:
-        found = [self.runs[each.id] for each in self.find(saga, [key], None).values()]
-        return [
-            Summary(s.run.id, saga, key, s.run.state, s.run.created_at, s.updated_at) for s in found
-        ]
-
     def beginning_with(self, prefix: str, _: object) -> list[str]:
         return [run_id for run_id in self.runs if run_id.startswith(prefix)]
 
@@ -106,15 +102,15 @@ class Memory:
                 found.setdefault(name, Blocker(name, other.run.id, other.key, other.run.state))
         return [found[name] for name in sorted(found)]
 
-    def pause(self, task: str, reason: str) -> bool:
+    def pause(self, task: str, reason: str, by: str) -> bool:
         was_running = task not in self._paused
-        self._paused.setdefault(task, reason)
+        self._paused.setdefault(task, Pause(reason, by, datetime.fromtimestamp(self.now, UTC)))
         return was_running
 
     def resume(self, task: str) -> bool:
         return self._paused.pop(task, None) is not None
 
-    def paused(self, _: object = None) -> dict[str, str]:
+    def paused(self, _: object = None) -> dict[str, Pause]:
         return self._paused
 
     def as_store(self) -> Store:
@@ -136,9 +132,7 @@ class MemoryEngine(Engine):
         keyring = Keyring([Fernet.generate_key()])
         max_bytes = read_services(installation.installed_app() or _app()).max_bytes
         storage = Storage(keyring, max_bytes)
-        self.settings = Settings(
-            None, "", storage, 10, 1, _AnyService({"": keyring}, max_bytes), ""
-        )
+        self.settings = Settings(None, "", storage, 10, 1, _AnyService({"": keyring}, max_bytes))
         self._hasten = hasten
         self.reset()
 

@@ -121,7 +121,7 @@ def main(count, broker, seed):
         running = stack.enter_context(
             {"redis": servers.Redis, "rabbitmq": servers.RabbitMQ}[broker]()
         )
-        logs = stack.enter_context(redirect_stdout(StringIO()))
+        stack.enter_context(redirect_stdout(StringIO()))
         cluster = stack.enter_context(
             closing(Services(folder, postgres.create_database(), running))
         )
@@ -132,11 +132,14 @@ def main(count, broker, seed):
         raging = Thread(target=chaos.rage)
         raging.start()
         try:
-            feed(cluster, orders, give_up=began + 180 + count / 4)
+            feed(cluster, orders, give_up=began + 60 + count / 8)
         finally:
             chaos.calm.set()
             raging.join()
         states, findings = audit(cluster, orders)
+        wrong = [order for found in findings.values() for order in found[:3]]
+        evidence = [cluster.cli("show", order).stdout for order in wrong]
+        evidence += map(str, cluster.sql("SELECT * FROM sagas_messages LIMIT 10") if wrong else ())
         findings["processes that ended by themselves"] = [
             each.log.name for each in chaos.processes if not each.alive
         ]
@@ -146,7 +149,7 @@ def main(count, broker, seed):
     for name, found in findings.items():
         print(f"{len(found):>7,}  {name}  {' '.join(found[:10])}")
     if any(findings.values()):
-        sys.exit(logs.getvalue()[-30_000:] or 1)
+        sys.exit("\n".join(evidence) or 1)
 
 
 main()

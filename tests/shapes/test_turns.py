@@ -123,7 +123,8 @@ def test_a_pause_holds_queued_and_chained_work_until_it_is_resumed(on_each_datab
     line.resume("first")
     cancelled = cluster.start("line", "o-2")
     for run in (queued, cancelled):
-        until(lambda: run.status().paused == {"last": "the provider is down"})  # noqa: B023
+        until(lambda: "last" in run.status().paused)  # noqa: B023
+    assert queued.status().paused["last"].reason == "the provider is down"
     cluster.swept_again(8)  # longer than its timeout
     cancelled.cancel()
     reaches(cancelled, "failed")

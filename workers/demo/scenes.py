@@ -10,6 +10,7 @@ import click
 
 from sagas import Flow, Run, Saga
 from sagas.console import render
+from sagas.console.views import run_view
 from workers import providers
 from workers.demo.processes import Processes
 from workers.demo.styles import Style
@@ -80,7 +81,9 @@ class Play:
         return self.order.start(SAMPLE | {"order_id": order_id})
 
     def _show(self, run: Run) -> None:
-        render.show(run.wait(PATIENCE), lambda words: f"sagas -A {self.style.app} {words}")
+        render.show(
+            run_view(run.wait(PATIENCE), lambda words: f"sagas -A {self.style.app} {words}")
+        )
 
 
 def _heading(title: str) -> None:

@@ -70,6 +70,13 @@ class Django(Framework):
         drop_stale_connections()
         yield
 
+    @contextmanager
+    def around_request(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            connections.close_all()
+
     def finish(self, awaitable: Awaitable[T]) -> T:
         async def on_fresh_connections() -> T:
             await sync_to_async(drop_stale_connections)()  # the async ORM has a thread of its own

@@ -1,1 +1,40 @@
-"""Django sends post_migrate only to apps that have this module."""
+"""A read-only view of the runs, which gives the admin its list and the permissions their home."""
+
+from typing import Any, NoReturn
+
+from django.db import models
+
+from sagas.core.errors import Refused
+from sagas.core.state import State
+
+
+def may_repair(user: Any) -> bool:
+    return bool(user.has_perm("sagas.repair_run"))
+
+
+def may_view(user: Any) -> bool:
+    return user.has_perm("sagas.view_run") or may_repair(user)
+
+
+class Run(models.Model):
+    id = models.TextField(primary_key=True)
+    saga = models.TextField()
+    key = models.TextField()
+    state = models.TextField(choices=[(each.value, each.value) for each in State])
+    steps = models.TextField()
+    error = models.TextField()
+    created_at = models.FloatField()
+
+    class Meta:
+        managed = False
+        db_table = "sagas_runs"
+        default_permissions = ("view",)
+        permissions = (("repair_run", "Can repair run"),)
+
+    def __str__(self) -> str:
+        return f"{self.saga} {self.key}"
+
+    def save(self, *_: Any, **__: Any) -> NoReturn:
+        raise Refused("a run changes only through its verbs; see sagas.get")
+
+    delete = save

@@ -147,6 +147,7 @@ def grant_for(run: RunState, name: str, claim: Claim) -> Grant:
     return Grant(
         seconds=max(0, claim.deadline - claim.claimed_at),
         key=claim.key,
+        trace=run.progress.trace,
         renewed=run.operations[name].forgiven,
         undoes_guarded=_undoes_guarded(run, name),
         **{field: context[field] for field in context.keys() & Grant.model_fields.keys()},

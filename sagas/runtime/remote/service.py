@@ -14,6 +14,7 @@ from sagas.core.events import Answer, Outcome
 from sagas.definition.calls import Call, clipped, describe
 from sagas.definition.context import Context
 from sagas.definition.participants import Participant
+from sagas.runtime import tracing
 from sagas.runtime.framework import Framework
 from sagas.runtime.logs import log_error, logger
 from sagas.runtime.remote import envelopes
@@ -80,8 +81,12 @@ def _obey(
         return "skipped"
     # Counted from before the claim, on this machine's own clock, so it errs early.
     deadline = asked_at + grant.seconds
-    with framework.around_handler():
+    span = tracing.attempt(
+        handler.participant.name, grant.trace, to.run_id, to.operation, to.number
+    )
+    with span as finish, framework.around_handler():
         answer = _call(services, handler.participant, barrier, command, grant, deadline, framework)
+        finish(answer)
     try:
         line.ask(to.saga, report(answer, grant.key), without_broker=deadline - monotonic())
     except Unanswered as error:

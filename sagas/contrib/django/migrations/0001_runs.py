@@ -1,4 +1,4 @@
-from django.db import migrations
+from django.db import migrations, models
 
 from sagas.contrib.django import schema
 
@@ -7,4 +7,16 @@ class Migration(migrations.Migration):
     """One of these follows each Alembic revision. Going back drops nothing."""
 
     atomic = False
-    operations = (migrations.RunPython(schema.upgrade, migrations.RunPython.noop),)
+    operations = (
+        migrations.RunPython(schema.upgrade, migrations.RunPython.noop),
+        migrations.CreateModel(
+            "Run",
+            fields=[("id", models.TextField(primary_key=True))],
+            options={
+                "managed": False,
+                "db_table": "sagas_runs",
+                "default_permissions": ("view",),
+                "permissions": (("repair_run", "Can repair run"),),
+            },
+        ),
+    )

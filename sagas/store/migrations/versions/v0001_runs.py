@@ -28,7 +28,8 @@ def upgrade() -> None:
         *_required(_RUN_ID, "id"),
         *_required(Text, "saga", "key", "plan_id", "state"),
         *_required(Integer, "version"),
-        *_required(Text, "progress", "input", "generated"),
+        *_required(Text, "progress", "input", "generated", "steps", "error"),
+        Column("parent_id", _RUN_ID),
         Column("due_at", Double),
         *_required(Double, "created_at", "updated_at"),
         PrimaryKeyConstraint("id"),
@@ -93,6 +94,8 @@ def upgrade() -> None:
         "sagas_gates",
         *_required(Text, "task"),
         Column("paused", Text),
+        Column("paused_by", Text),
+        Column("paused_at", Double),
         *_required(Integer, "max_in_flight", "per_period"),
         *_required(Double, "period"),
         PrimaryKeyConstraint("task"),
@@ -106,6 +109,12 @@ def upgrade() -> None:
     )
     op.create_index("sagas_slots_task", "sagas_slots", ["task", "claimed_at"])
 
+    op.create_table(
+        "sagas_tallies",
+        *_required(Text, "task", "name"),
+        *_required(Double, "value"),
+        PrimaryKeyConstraint("task", "name"),
+    )
     op.create_table(
         "sagas_leases",
         *_required(Text, "id"),

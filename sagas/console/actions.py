@@ -1,0 +1,82 @@
+"""The repairs that a page offers for a run, and what its forms do. The Django admin shares them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast, get_args
+
+from sagas.api.run import Run
+from sagas.console import parsing
+from sagas.console.desk import Desk, Verb
+from sagas.console.views import RunView
+from sagas.core.errors import InvalidInput
+
+_RESOLVE = {
+    "done": (
+        "Mark as done",
+        "The run will go on as if {0} had succeeded. Check with its provider first.",
+    ),
+    "not-done": (
+        "Mark as not done",
+        "{0} will be sent again. If it did take effect, that may happen twice.",
+    ),
+    "rejected": (
+        "Mark as rejected",
+        "{0} will be given up. If it did take effect, that will not be undone.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Action:
+    label: str
+    warning: str
+    verb: str
+    operation: str = ""
+    outcome: str = ""
+    takes_json: bool = False
+
+
+def offered(run: RunView) -> list[Action]:
+    actions = []
+    for parked in run.parked:
+        for way in parked.ways_out:
+            if way.outcome:
+                label, warning = _RESOLVE[way.outcome]
+                label = label.replace("Mark", f"Mark {parked.operation}")
+                details = (parked.operation, way.outcome, way.takes_result)
+                actions.append(Action(label, warning.format(parked.operation), "resolve", *details))
+    retriable = any(way.verb == "retry" for each in run.parked for way in each.ways_out)
+    if retriable or any(hook.state == "failed" for hook in run.hooks):
+        actions.append(
+            Action("Retry", "The run gets fresh attempts. Nothing is repeated on a guess.", "retry")
+        )
+    for name in run.awaits:
+        actions.append(
+            Action(
+                f"Send {name}",
+                "The run will go on with this value.",
+                "signal",
+                name,
+                takes_json=True,
+            )
+        )
+    if run.can_cancel:
+        actions.append(Action("Cancel run", "Every step that is done will be undone.", "cancel"))
+    return actions
+
+
+def perform(desk: Desk, run: Run, form: Mapping[str, str]) -> None:
+    verb, operation, reason = (
+        form.get(name, "").strip() for name in ("verb", "operation", "reason")
+    )
+    value = parsing.json_value(form.get("value", "").strip() or "null", "the value")
+    if verb == "signal":
+        desk.signal(run, operation, value)
+    elif not reason:
+        raise InvalidInput("give a reason; it is kept in the run's history")
+    elif verb == "resolve":
+        desk.resolve(run, operation, form.get("outcome", ""), reason, value, "new_key" in form)
+    elif verb in get_args(Verb):
+        desk.repair(cast(Verb, verb), run, reason)
+    else:
+        raise InvalidInput("there is no such action")

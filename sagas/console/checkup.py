@@ -1,0 +1,182 @@
+"""`sagas check`: whether this code can take over the runs in flight, and what else is amiss."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pydantic_core import from_json
+
+from sagas.console.desk import UNFINISHED, Desk
+from sagas.core import keys
+from sagas.core.errors import ConfigurationError, SagaError
+from sagas.core.plan import COMPENSATE, PREPARE, is_hook, step_of
+from sagas.core.state import Phase, RunState
+from sagas.definition.blueprint import Blueprint, reserved_names
+from sagas.definition.choreography import Choreography
+from sagas.definition.secrets import MARKER
+from sagas.runtime import subscribing
+from sagas.runtime.engine import Engine
+from sagas.store.queries import Filter
+from sagas.store.reads import Snapshot
+
+
+@dataclass
+class Checkup:
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    runs_in_flight: int = 0
+    last_sweep_age: float | None = None
+
+
+def check(desk: Desk) -> Checkup:
+    engine, found = desk.engine, Checkup()
+    try:
+        store = engine.store
+        for saga in engine.sagas.values():
+            engine.plan(saga)
+            found.errors += _missing_keys(engine, saga)
+            found.warnings += _fragile(engine, saga)
+    except SagaError as error:
+        found.errors.append(str(error))
+        return found
+    problems: Counter[str] = Counter()
+    example: dict[str, str] = {}
+    ours = {
+        name: subscribing.once_ours(engine, each)
+        for name, each in engine.sagas.items()
+        if isinstance(each, Choreography)
+    }
+    for page in store.queries.each(desk.execute, Filter(states=UNFINISHED)):
+        for snapshot in store.reads.load([each.id for each in page], desk.execute):
+            found.runs_in_flight += 1
+            for problem in {*_stranding(engine, snapshot, ours), *_unreadable(engine, snapshot)}:
+                problems[problem] += 1
+                example[problem] = snapshot.run.id
+    found.errors += [
+        f"{problem}: {count:,} in flight, such as {example[problem]}"
+        for problem, count in sorted(problems.items())
+    ]
+    found.warnings += _unserved(engine)
+    found.warnings += [
+        f"{task} is paused, by {pause.by}" for task, pause in store.gates.paused().items()
+    ]
+    health = desk.health()
+    found.last_sweep_age = health.last_sweep_age
+    if not health.ok:
+        found.warnings.append("no sweep has finished lately, so timeouts and retries do not fire")
+    return found
+
+
+def _missing_keys(engine: Engine, saga: Blueprint) -> Iterator[str]:
+    settings = engine.settings
+    if saga.holds_secrets and settings.storage.keyring.is_empty:
+        yield f"{saga.name} holds a secret, and saga_secret_keys is not set"
+    for name, placed in saga.operations.items():
+        command = placed.operation.policy.remote
+        if command and settings.services.storage_for(command).keyring.is_empty:
+            sources = {
+                placed.source(each) for handler in placed.handlers() for each in handler.parameters
+            }
+            steps = (saga.steps[each] for each in (sources | {step_of(name)}) & saga.steps.keys())
+            if any(map(saga.input.is_secret, sources & saga.input.fields)) or any(
+                step.codec.holds_secrets for step in steps
+            ):
+                yield f"{command} passes a secret, and saga_service_keys has no key for it"
+
+
+def _fragile(engine: Engine, saga: Blueprint) -> Iterator[str]:
+    for name, placed in saga.operations.items():
+        policy, step = placed.operation.effective_policy, saga.steps.get(name)
+        optional = step and step.best_effort and not step.compensation
+        if placed.operation.is_users and not (
+            optional or policy.idempotent or policy.atomic or policy.reconciled
+        ):
+            unless = ", unless its service has a barrier" if policy.remote else ""
+            yield (
+                f"{saga.name}.{name} parks on its first error{unless}: it is neither idempotent, "
+                "atomic nor reconciled"
+            )
+
+
+def _still_needed(run: RunState) -> Iterator[str]:
+    plan = run.plan
+    for step in plan.steps:
+        operation = run.operations.get(step.name)
+        if operation.phase is Phase.OPEN if operation else not run.unwinding or plan.flow:
+            yield step.name
+            if step.prepared and not operation:
+                yield step.name + PREPARE
+        may_stand = (
+            operation.phase in (Phase.OPEN, Phase.DONE) or step.concurrency
+            if operation
+            else not run.unwinding
+        )
+        undo = run.operations.get(step.name + COMPENSATE)
+        if plan.compensation(step.name) and may_stand and not (step.child or run.past_pivot):
+            if not (undo and undo.phase is Phase.DONE):
+                yield step.name + COMPENSATE
+    yield from plan.hooks
+
+
+def _stranding(engine: Engine, snapshot: Snapshot, ours: dict[str, set[str]]) -> Iterator[str]:
+    run, saga = snapshot.run, engine.sagas.get(snapshot.run.plan.saga)
+    if saga is None:
+        if not run.plan.flow:
+            yield f"the saga {run.plan.saga} is not defined"
+        return
+    for name in _still_needed(run):
+        if name not in saga.operations:
+            if not run.plan.flow or step_of(name) in ours.get(saga.name, ()):
+                advice = "keep it until then" if is_hook(name) else "retire it instead"
+                yield f"{saga.name}.{name} is gone ({advice})"
+        elif not run.plan.flow:
+            yield from _unbound(saga, name, snapshot)
+
+
+def _unbound(saga: Blueprint, name: str, snapshot: Snapshot) -> Iterator[str]:
+    placed, steps = saga.operations[name], snapshot.run.plan.positions
+    earlier = {
+        step for step, place in steps.items() if place < steps.get(step_of(name), len(steps))
+    }
+    for handler in placed.handlers():
+        for parameter in handler.parameters:
+            source = placed.source(parameter)
+            if source in saga.input.fields:
+                try:
+                    saga.input.stored(from_json(snapshot.input), source)
+                    continue
+                except SagaError:
+                    pass
+            elif (
+                source in reserved_names(name)
+                or (source in earlier and source in saga.steps)
+                or (source not in earlier and handler.accepts_none(parameter))
+            ):
+                continue
+            yield f"{saga.name}.{name} names {source!r}, which older runs cannot give it"
+
+
+def _unreadable(engine: Engine, snapshot: Snapshot) -> Iterator[str]:
+    results = (each.result or "" for each in snapshot.run.operations.values())
+    for stored in (snapshot.input, *results):
+        if MARKER in stored:
+            try:
+                engine.settings.storage.keyring.unseal(from_json(stored))
+            except ConfigurationError:
+                yield "no key in saga_secret_keys opens a stored secret"
+
+
+def _unserved(engine: Engine) -> list[str]:
+    store = engine.store
+    now, served = store.liveness.workers().now, store.liveness.served()
+    return sorted(
+        {
+            f"no live worker on the queue {policy.queue} has the handlers of {saga.name}"
+            for saga in engine.sagas.values()
+            for name, policy in engine.plan(saga).plan.policies.items()
+            if name in saga.operations
+            and saga.operations[name].operation.is_task
+            and not policy.remote
+            if served.get((policy.queue, keys.task_name(saga.name, name)), 0) < now
+        }
+    )

@@ -1,0 +1,153 @@
+"""The verbs that change runs."""
+
+import sys
+from dataclasses import replace
+
+import click
+
+from sagas.api.run import Run
+from sagas.console import parsing, render
+from sagas.console.commands.shared import (
+    answer,
+    by_option,
+    dry_run_option,
+    failure,
+    filtered,
+    json_option,
+    open_desk,
+    reason_option,
+)
+from sagas.console.desk import UNFINISHED, Desk, Verb
+from sagas.console.views import Changed
+from sagas.core.errors import InvalidInput
+from sagas.core.state import State
+from sagas.store.queries import Filter
+
+MAX_LISTED = 50
+
+
+def _one_or_many(verb: Verb, done: str, states: tuple[State, ...], about: str) -> click.Command:
+    @click.command(verb, help=f"{about} Give RUN, or options that choose many runs.")
+    @click.argument("run", required=False)
+    @filtered
+    @click.option("--all", "everything", is_flag=True, help="Every run that it could apply to.")
+    @dry_run_option
+    @reason_option
+    @by_option
+    @json_option
+    def command(
+        run: str | None, where: Filter, everything: bool, dry_run: bool, reason: str, by: str | None
+    ) -> None:
+        # An empty value, as from a shell variable that is not set, must not choose every run.
+        chooses = everything or any(
+            vars(replace(where, saga=where.saga if run is None else None)).values()
+        )
+        if (run is None) != bool(chooses):
+            raise click.UsageError("give either RUN, or --all or options such as --saga and --step")
+        desk = open_desk(by)
+        if run is not None:
+            changed = desk.repair(verb, desk.find(run, where.saga), reason, dry_run)
+            _report(desk, f"Would be {done}" if dry_run else done.capitalize(), changed, dry_run)
+            return
+        where = replace(where, states=where.states or states)
+        each = desk.repair_each(verb, where, reason, dry_run)
+        with click.progressbar(
+            each, desk.count(where), file=sys.stderr, hidden=not sys.stderr.isatty(), show_pos=True
+        ) as bar:
+            results = list(bar)
+        count = sum(result.changed for result in results)
+        lines = [f"{r.id}  {r.refused or r.state}" for r in results if dry_run or r.refused]
+        summary = f"{count:,} of {len(results):,} runs {'would be' if dry_run else 'were'} {done}."
+        more = (
+            [f"and {len(lines) - MAX_LISTED:,} more; see --json"] if len(lines) > MAX_LISTED else []
+        )
+        answer(results, "\n".join(map(render.printable, [*lines[:MAX_LISTED], *more, summary])))
+        if not count:
+            raise failure(f"no run could be {done}" if results else "no run matches")
+
+    return command
+
+
+retry = _one_or_many(
+    "retry", "retried", (State.MANUAL_INTERVENTION,), "Give a parked run fresh attempts."
+)
+cancel = _one_or_many(
+    "cancel", "cancelled", UNFINISHED, "Unwind a run that has not reached its pivot."
+)
+
+
+@click.command()
+@click.argument("run")
+@click.argument("operation")
+@click.argument("outcome", type=click.Choice(["done", "not-done", "rejected"]))
+@click.option("--result", metavar="JSON", help="With done: what the step would have returned.")
+@click.option("--new-key", is_flag=True, help="With not-done: retry under a new idempotency key.")
+@reason_option
+@by_option
+@json_option
+def resolve(
+    run: str,
+    operation: str,
+    outcome: str,
+    result: str | None,
+    new_key: bool,
+    reason: str,
+    by: str | None,
+) -> None:
+    """Say what an operation really did, after checking with its provider."""
+    desk, value = open_desk(by), None if result is None else parsing.json_value(result, "--result")
+    try:
+        changed = desk.resolve(desk.find(run), operation, outcome, reason, value, new_key)
+    except InvalidInput as error:
+        raise InvalidInput(f"{error}. See --result, which takes JSON, and --new-key") from None
+    _report(desk, "Resolved", changed)
+
+
+@click.command()
+@click.argument("run")
+@click.argument("name")
+@click.argument("value", metavar="[JSON]", default="null")
+@by_option
+@json_option
+def signal(run: str, name: str, value: str, by: str | None) -> None:
+    """Send a run a signal, now or before it waits for it."""
+    desk = open_desk(by)
+    changed = desk.signal(desk.find(run), name, parsing.json_value(value, "the value"))
+    if not changed.changed:
+        raise failure(f"nothing was sent: the run has already had {name}")
+    _report(desk, "Sent", changed)
+
+
+@click.command()
+@click.argument("saga")
+@click.argument("operation")
+@reason_option
+@by_option
+@json_option
+def pause(saga: str, operation: str, reason: str, by: str | None) -> None:
+    """Hold an operation back in every run, during a provider's outage."""
+    open_desk(by).pause(saga, operation, reason)
+    answer({"saga": saga, "operation": operation, "paused": True}, f"Paused {operation} of {saga}.")
+
+
+@click.command()
+@click.argument("saga")
+@click.argument("operation")
+@json_option
+def resume(saga: str, operation: str) -> None:
+    """Let a paused operation go on."""
+    open_desk().resume(saga, operation)
+    answer(
+        {"saga": saga, "operation": operation, "paused": False}, f"Resumed {operation} of {saga}."
+    )
+
+
+def _report(desk: Desk, done: str, changed: Changed, dry_run: bool = False) -> None:
+    def text() -> None:
+        click.echo(
+            f"{done}. Run {changed.id} {'would then be' if dry_run else 'is now'} {changed.state}."
+        )
+        if changed.state is State.MANUAL_INTERVENTION and not dry_run:
+            render.ways_out(desk.view(Run(desk.engine, changed.id)))
+
+    answer(changed, text)

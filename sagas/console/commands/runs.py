@@ -1,0 +1,111 @@
+"""Starting runs and looking at them."""
+
+import json
+
+import click
+
+from sagas.console import diagram as diagrams
+from sagas.console import parsing, render
+from sagas.console.commands.shared import (
+    answer,
+    failure,
+    filtered,
+    json_option,
+    open_desk,
+    read_source,
+    wants_json,
+)
+from sagas.console.desk import MAX_PAGE
+from sagas.core.errors import NotFound
+from sagas.core.state import State
+from sagas.store.queries import Filter
+
+
+@click.command()
+@click.argument("saga")
+@click.argument("source", metavar="[JSON | FILE | -]", default="-")
+@click.option("--wait", is_flag=True, help="Wait for the run; exit 0 only if it completes.")
+@click.option(
+    "--timeout", type=click.FloatRange(0), help="Seconds to wait at most; implies --wait."
+)
+@json_option
+def start(saga: str, source: str, wait: bool, timeout: float | None) -> None:
+    """Start a run and print its id. The input is JSON: an argument, a file or stdin."""
+    desk = open_desk()
+    desk.saga(saga)
+    text = read_source(source, desk.engine.settings.storage.max_bytes)
+    run = desk.start(saga, parsing.json_value(text, "the input"))
+    if not wants_json():
+        click.echo(run.id)
+    if waits := wait or timeout is not None:
+        run.wait(timeout)
+    view = desk.view(run)
+    answer(view, lambda: render.show(view) if waits else None)
+    if not run.created:
+        raise failure(f"nothing was started: this key already has that run ({view.state})")
+    if waits and view.state is not State.COMPLETED:
+        raise failure(f"the run is {view.state}: {view.failure}")
+
+
+@click.command("list")
+@filtered
+@click.option("--group", is_flag=True, help="Count the runs by step and error.")
+@click.option("--limit", default=50, show_default=True, type=click.IntRange(1, MAX_PAGE))
+@click.option("--before", metavar="RUN_ID", help="The next page: runs older than this one.")
+@json_option
+def list_runs(where: Filter, group: bool, limit: int, before: str | None) -> None:
+    """List runs, newest first."""
+    desk = open_desk()
+    if group:
+        groups = desk.groups(where)
+        answer(groups, lambda: render.groups(groups))
+        return
+    page = desk.runs(where, limit, before)
+    answer(page, lambda: render.table(page.runs) if page.runs else click.echo("No runs.", err=True))
+    if page.next and not wants_json():
+        click.echo(f"There are more; add --before {page.next} to see them.", err=True)
+
+
+@click.command()
+@click.argument("run")
+@click.option("--saga", help="Whose run, where several sagas have this key.")
+@click.option("--payloads", is_flag=True, help="Also print the input and results, secrets masked.")
+@json_option
+def show(run: str, saga: str | None, payloads: bool) -> None:
+    """Show a run's steps and timeline. RUN is a run id or a business key."""
+    desk = open_desk()
+    view = desk.view(desk.find(run, saga), payloads)
+    answer(view, lambda: render.show(view))
+    if payloads and not wants_json():
+        click.echo("\n" + json.dumps(view.payloads, indent=2))
+
+
+@click.command()
+@click.argument("name", metavar="SAGA|RUN")
+@json_option
+def diagram(name: str) -> None:
+    """Draw a saga, or a run coloured by state, in Mermaid."""
+    desk = open_desk()
+    try:
+        desk.saga(name)
+    except NotFound as no_saga:
+        try:
+            chart = diagrams.of_run(desk.view(desk.find(name)))
+        except NotFound as no_run:
+            raise NotFound(f"{no_run}, and {no_saga}") from None
+    else:
+        chart = diagrams.of_saga(desk, name)
+    answer({"mermaid": chart}, chart)
+
+
+@click.command()
+@click.argument("flow")
+@click.option("--remove", metavar="NAME", help="Forget a subscriber whose code is gone.")
+@json_option
+def subscribers(flow: str, remove: str | None) -> None:
+    """List the subscribers that a new run of a flow gets."""
+    subscriptions = open_desk().engine.store.subscriptions
+    if remove is not None and not subscriptions.remove(flow, remove):
+        raise NotFound(f"{flow} has no subscriber {remove!r}")
+    found = [each for _, each in subscriptions.of(flow)]
+    answer(found, lambda: render.subscribers(found))

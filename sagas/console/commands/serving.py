@@ -1,0 +1,41 @@
+"""Commands that run until they are stopped."""
+
+import sys
+from contextlib import suppress
+
+import click
+
+from sagas.console.commands.shared import open_desk
+
+PORT = 8555
+
+
+@click.command()
+@click.option("--concurrency", "-c", default=4, type=click.IntRange(1), help="Pool processes.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    help=f"The dashboard's: {PORT}, or any if that is taken.",
+)
+def dev(concurrency: int, port: int | None) -> None:
+    """Migrate, then run a worker, beat and the dashboard until Ctrl-C."""
+    from sagas.console.dev import serve
+
+    sys.exit(serve(open_desk().engine, concurrency, [PORT, 0] if port is None else [port]))
+
+
+@click.command()
+@click.option("--port", default=PORT, show_default=True, type=click.IntRange(0, 65535))
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Any other needs TLS in front."
+)
+def dashboard(port: int, host: str) -> None:
+    """Serve the dashboard, the HTTP API, /metrics and /health."""
+    from sagas.console.web.server import listen
+
+    engine = open_desk().engine
+    engine.store  # noqa: B018  # a wrong schema is better heard of now
+    server, address = listen(engine, host, [port])
+    click.echo(f"Dashboard: {address}")
+    with suppress(KeyboardInterrupt):
+        server.serve_forever()

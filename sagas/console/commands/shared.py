@@ -1,0 +1,136 @@
+"""What the commands have in common: the app, options, input, output and errors."""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from celery.app.utils import find_app
+from pydantic_core import to_jsonable_python
+from sqlalchemy.exc import DBAPIError
+
+from sagas.console import parsing, render
+from sagas.console.desk import Desk
+from sagas.core.errors import InvalidInput, SagaError
+from sagas.core.state import State
+from sagas.definition.limits import check_size
+from sagas.runtime import installation
+from sagas.store.queries import Filter
+
+F = TypeVar("F", bound=Callable[..., Any])
+_JSON = "sagas.json"
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (SagaError, TimeoutError) as error:
+            raise failure(str(error)) from None
+        except DBAPIError as error:
+            cause = str(error.orig).strip().partition("\n")[0]
+            database = installation.current().database
+            raise failure(f"cannot use the database {database}: {cause}") from None
+
+
+def failure(message: str) -> click.ClickException:
+    return click.ClickException(render.printable(message))
+
+
+def open_desk(by: str | None = None) -> Desk:
+    """Imports the app only now, so that --help needs none."""
+    group = click.get_current_context().parent
+    assert group
+    program = group.command_path
+    if "app" in group.params:
+        name = group.params["app"]
+        if not name:
+            raise click.UsageError("name the Celery app: sagas -A module ...")
+        try:
+            app = find_app(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise failure(f"cannot load the Celery app {name}: {error}") from None
+        program = f"sagas -A {name}"
+    else:
+        app = installation.current().app
+    app.loader.import_default_modules()
+    installation.current().program = program
+    return Desk(by)
+
+
+def _remember_json(ctx: click.Context, _: object, value: bool) -> None:
+    ctx.meta[_JSON] = value
+
+
+json_option = click.option(
+    "--json", is_flag=True, expose_value=False, callback=_remember_json, help="Print JSON."
+)
+by_option = click.option("--by", help="Who; by default this account. Kept in the run's history.")
+reason_option = click.option("--reason", default="", help="Why; kept in the run's history.")
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="Say what would change, and change nothing."
+)
+
+
+def wants_json() -> bool:
+    return bool(click.get_current_context().meta.get(_JSON))
+
+
+def answer(data: object, text: str | Callable[[], object]) -> None:
+    if wants_json():
+        click.echo(json.dumps(to_jsonable_python(data, inf_nan_mode="strings"), indent=2))
+    elif callable(text):
+        text()
+    else:
+        click.echo(text)
+
+
+def duration_option(name: str, help: str) -> Callable[[F], F]:
+    return click.option(
+        name,
+        metavar="AGE",
+        help=help,
+        callback=lambda _, __, text: None if text is None else parsing.duration(text),
+    )
+
+
+def filtered(command: F) -> F:
+    """Turns the options that choose runs into `where`."""
+
+    @click.option(
+        "--state", "states", multiple=True, type=click.Choice([each.value for each in State])
+    )
+    @click.option("--saga", help="Only runs of this saga.")
+    @click.option("--step", help="Only runs that are at this step, or failed at it.")
+    @click.option("--search", help="Only runs whose key begins so.")
+    @duration_option("--older-than", "Only runs started longer ago, such as 15m or 2d.")
+    @duration_option("--newer-than", "Only runs started since.")
+    @wraps(command)
+    def with_filter(states: tuple[str, ...], **options: Any) -> Any:
+        chosen = {
+            name: options.pop(name)
+            for name in ("saga", "step", "search", "older_than", "newer_than")
+        }
+        return command(where=Filter(states=tuple(map(State, states)), **chosen), **options)
+
+    return with_filter  # type: ignore[return-value]
+
+
+def read_source(source: str, max_bytes: int) -> str | bytes:
+    if source.lstrip().startswith(("{", "[")):
+        return source
+    if source == "-" and sys.stdin.isatty():
+        raise click.UsageError("give the input as JSON, name a file, or pipe it in")
+    try:
+        with click.open_file(source.removeprefix("@"), "rb") as file:
+            content: bytes = file.read(parsing.SLACK * max_bytes + 1)
+    except OSError as error:
+        shown = f" {source!r}" if Path(source).suffix == ".json" else ""  # else it may be a payload
+        raise InvalidInput(
+            f"the input{shown} is neither a JSON object nor a readable file ({error.strerror})"
+        ) from None
+    check_size(-(-len(content) // parsing.SLACK), max_bytes, "the input")
+    return content

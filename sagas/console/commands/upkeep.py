@@ -1,0 +1,86 @@
+"""Looking after the database."""
+
+import click
+
+from sagas.console import checkup, render
+from sagas.console.commands.shared import (
+    answer,
+    by_option,
+    dry_run_option,
+    duration_option,
+    failure,
+    json_option,
+    open_desk,
+    reason_option,
+)
+from sagas.runtime import retention
+
+
+@click.command()
+@json_option
+def migrate() -> None:
+    """Create or upgrade the saga tables."""
+    engine = open_desk().engine
+    changed = engine.migrate()
+    answer(
+        {"changed": changed},
+        f"{'Migrated' if changed else 'Already up to date:'} {engine.database}",
+    )
+
+
+@click.command()
+@json_option
+def check() -> None:
+    """Before a deploy: exit non-zero if this code would strand runs, or the set-up is wrong."""
+    found = checkup.check(open_desk())
+    lines = [f"error: {each}" for each in found.errors] + [
+        f"warning: {each}" for each in found.warnings
+    ]
+    swept = "never" if found.last_sweep_age is None else f"{found.last_sweep_age:.0f} s ago"
+    lines.append(f"Runs in flight: {found.runs_in_flight:,}. Last sweep: {swept}.")
+    answer(found, "\n".join(map(render.printable, lines)))
+    if found.errors:
+        raise failure("this code is not safe to deploy")
+
+
+@click.command()
+@duration_option(
+    "--older-than", "Runs that finished longer ago, such as 90d; by default saga_retention."
+)
+@dry_run_option
+@json_option
+def prune(older_than: float | None, dry_run: bool) -> None:
+    """Remove finished runs. Their keys stay taken."""
+    engine = open_desk().engine
+    age = engine.settings.retention if older_than is None else older_than
+    if age is None:
+        raise click.UsageError("give --older-than, or set saga_retention")
+    count = (
+        engine.store.upkeep.count_prunable(age) if dry_run else sum(retention.prune(engine, age))
+    )
+    answer({"runs": count}, f"{'Would prune' if dry_run else 'Pruned'} {count:,} runs.")
+    if not count:
+        raise failure("no finished run is that old")
+
+
+@click.command()
+@click.argument("run")
+@reason_option
+@by_option
+@json_option
+def erase(run: str, reason: str, by: str | None) -> None:
+    """Delete one finished run's input, results and history, for good."""
+    desk = open_desk(by)
+    found = desk.find(run)
+    found.erase(reason, desk.by)
+    answer({"id": found.id}, f"Erased run {found.id}. Its key stays taken.")
+
+
+@click.command()
+@json_option
+def rekey() -> None:
+    """Encrypt every stored secret again, under the first of saga_secret_keys."""
+    count = sum(retention.rekey(open_desk().engine))
+    answer({"values": count}, f"Encrypted {count:,} values again.")
+    if not count:
+        raise failure("no stored value holds a secret")

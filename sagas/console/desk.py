@@ -1,0 +1,171 @@
+"""The operator's queries and verbs, once, for the command line, the API and the pages."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from math import inf
+from typing import Any, Literal
+
+from sagas.api import pausing
+from sagas.api.remote import reply_as_json
+from sagas.api.run import Run, get, who
+from sagas.api.saga import start_accepted
+from sagas.console.views import Changed, Health, Overview, Page, RunView, run_view
+from sagas.core.decide import decide
+from sagas.core.errors import InvalidInput, NotFound, Refused
+from sagas.core.events import Cancel, Renew
+from sagas.core.state import State
+from sagas.definition.blueprint import Blueprint
+from sagas.definition.names import suggestion
+from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain
+from sagas.runtime import installation
+from sagas.runtime.coordinator import STALE_SWEEPS
+from sagas.store.database import Execute, storable
+from sagas.store.outbox import GATED
+from sagas.store.queries import Filter, Group
+
+Verb = Literal["retry", "cancel"]
+UNFINISHED = (State.STARTED, State.PENDING, State.COMPENSATING, State.MANUAL_INTERVENTION)
+MAX_PAGE = 100_000
+
+
+class Desk:
+    def __init__(self, by: str | None = None) -> None:
+        self.engine, self.by = installation.current(), who(by)
+
+    @property
+    def execute(self) -> Execute:
+        return self.engine.framework.link(self.engine).execute
+
+    def saga(self, name: str) -> Blueprint:
+        if name not in self.engine.sagas:
+            raise NotFound(f"there is no saga {name!r}. {suggestion(name, self.engine.sagas)}")
+        return self.engine.sagas[name]
+
+    def find(self, name: str, saga: str | None = None) -> Run:
+        """By id or by business key."""
+        try:
+            return get(name)
+        except NotFound:
+            found = self.runs(Filter(key=name, saga=saga), 10).runs
+        if len(found) > 1:
+            choices = ", ".join(f"{each.id} ({each.saga})" for each in found)
+            raise NotFound(f"several runs have this key; give an id: {choices}")
+        ids = [each.id for each in found]
+        for each in (
+            () if ids else [saga] if saga else self.engine.sagas
+        ):  # pruned ones are not listed
+            ids += (
+                run.id
+                for run in self.engine.store.reads.find(
+                    each, [storable(name)], self.execute
+                ).values()
+            )
+        if not ids:
+            raise NotFound(f"no run has the id or key {name!r}")
+        return Run(self.engine, ids[0])
+
+    def view(self, run: Run, payloads: bool = False) -> RunView:
+        return run_view(run.status(), self.engine.command, payloads)
+
+    def runs(self, where: Filter, limit: int, before: str | None = None) -> Page:
+        found = self.engine.store.queries.runs(self.execute, where, limit + 1, before)
+        return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
+
+    def groups(self, where: Filter) -> list[Group]:
+        return self.engine.store.queries.groups(self.execute, where)
+
+    def count(self, where: Filter) -> int:
+        return self.engine.store.queries.count(self.execute, where)
+
+    def health(self) -> Health:
+        age, _ = self.engine.store.liveness.last_sweep()
+        settings = self.engine.settings
+        patience = settings.lease + 3 * STALE_SWEEPS * settings.sweep_interval
+        return Health(age < patience, None if age == inf else age)
+
+    def overview(self) -> Overview:
+        store, execute = self.engine.store, self.execute
+        now = store.queries.now(execute)
+        lag = {
+            name: max(0, now - at)
+            for name, at in store.outbox.queues()
+            if not name.startswith(GATED)
+        }
+        return Overview(
+            datetime.fromtimestamp(now, UTC),
+            store.queries.counts(execute),
+            store.queries.oldest_parked(execute),
+            lag,
+            store.gates.paused(execute),
+            self.health(),
+        )
+
+    def start(self, saga: str, input: object) -> Run:
+        definition, engine = self.saga(saga), self.engine
+        valid = definition.accept(input, engine.settings.storage, as_json=True)
+        return start_accepted(definition, [valid], engine.framework.link(engine))[0]
+
+    def repair(self, verb: Verb, run: Run, reason: str, dry_run: bool = False) -> Changed:
+        if dry_run:
+            before = self.engine.load(run.id, self.execute)
+            state = decide(before.run, Renew() if verb == "retry" else Cancel(), before.now)[
+                0
+            ].state
+        else:
+            state = (run.retry if verb == "retry" else run.cancel)(reason, self.by).state
+        return Changed(run.id, True, state)
+
+    def repair_each(
+        self, verb: Verb, where: Filter, reason: str, dry_run: bool = False
+    ) -> Iterator[Changed]:
+        for page in self.engine.store.queries.each(self.execute, where):
+            for each in page:
+                yield self.try_repair(verb, each.id, reason, dry_run)
+
+    def try_repair(self, verb: Verb, run_id: str, reason: str, dry_run: bool = False) -> Changed:
+        try:
+            return self.repair(verb, Run(self.engine, run_id), reason, dry_run)
+        except Refused as refusal:
+            return Changed(run_id, False, refused=str(refusal))
+
+    def resolve(
+        self,
+        run: Run,
+        operation: str,
+        outcome: str,
+        reason: str,
+        result: object = None,
+        new_key: bool = False,
+    ) -> Changed:
+        said = _outcome(outcome, result, reason or "rejected by an operator", new_key)
+        return Changed(
+            run.id, True, run._resolve(operation, said, reason, self.by, as_json=True).state
+        )
+
+    def signal(self, run: Run, name: str, value: object) -> Changed:
+        status, changed = run._send(name, value, self.by, as_json=True)
+        return Changed(run.id, changed, status.state)
+
+    def reply(self, key: str, outcome: str, result: object, reason: str, id: str) -> bool:
+        return reply_as_json(key, _outcome(outcome, result, reason or "rejected"), id)
+
+    def pause(self, saga: str, operation: str, reason: str) -> None:
+        pausing.pause(self.engine, saga, operation, reason, self.by)
+
+    def resume(self, saga: str, operation: str) -> None:
+        pausing.resume(self.engine, saga, operation)
+
+
+def _outcome(word: str, result: object, reason: str, new_key: bool = False) -> Any:
+    outcomes = {
+        "done": Done(result),
+        "not-done": NotDone(new_key),
+        "rejected": Rejected(reason),
+        "try-again": TryAgain(),
+    }
+    word = word.replace("_", "-")
+    if word not in outcomes:
+        raise InvalidInput(f"{word[:40]!r} is not an outcome. {suggestion(word, outcomes)}")
+    if (result is not None and word != "done") or (new_key and word != "not-done"):
+        raise InvalidInput("a result goes with done, and a new key with not-done")
+    return outcomes[word]

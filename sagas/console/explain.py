@@ -1,0 +1,134 @@
+"""Why a run is where it is, in sentences, and each way out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from shlex import quote
+
+from sagas.api.status import OperationStatus, Parked, Status
+from sagas.core.plan import COMPENSATE, PREPARE
+from sagas.core.state import Cause
+
+_NOT_KNOWN = {
+    Cause.UNKNOWN: "Whether {name} took effect is not known.",
+    Cause.DISPUTED: "How many times {name} took effect is not known.",
+    Cause.UNSTORABLE: "{name} took effect, but its result is not known.",
+    Cause.CHILD: "How {name} will end is not known.",
+}
+
+
+@dataclass(frozen=True)
+class WayOut:
+    when: str
+    command: str
+    verb: str  # retry, cancel, resolve, or show for another run
+    outcome: str | None = None  # for resolve
+    takes_result: bool = False
+
+
+@dataclass(frozen=True)
+class Explanation:
+    operation: str
+    cause: str
+    reason: str
+    known: str
+    not_known: str
+    idempotency_key: str | None  # to look for at the provider
+    ways_out: list[WayOut]
+
+
+def operations(status: Status) -> Iterator[OperationStatus]:
+    for step in status.steps.values():
+        for action in (step, *step.items):
+            yield from filter(None, (action, action.compensation))
+    yield from status.hooks.values()
+
+
+def explanations(status: Status, command: Callable[[str], str]) -> list[Explanation]:
+    by_name = {each.name: each for each in operations(status)} if status.parked else {}
+    found = []
+    for parked in status.parked:
+        operation = by_name.get(parked.operation)
+        unsure = _NOT_KNOWN.get(Cause(parked.cause), "No outcome of {name} is in doubt.")
+        if operation and operation.state == "unknown" and parked.cause != Cause.DISPUTED:
+            unsure = _NOT_KNOWN[Cause.UNKNOWN]
+        found.append(
+            Explanation(
+                *(parked.operation, parked.cause, parked.reason),
+                known=_known(status),
+                not_known=unsure.format(name=parked.operation),
+                idempotency_key=operation.idempotency_key
+                if operation and operation.attempts
+                else None,
+                ways_out=list(_ways_out(status, parked, operation, command)),
+            )
+        )
+    return found
+
+
+def waits(status: Status) -> list[str]:
+    """What keeps a run that is not parked from moving."""
+    lines = [
+        f"Waits for the lock {each.lock}, behind run {each.run_id} ({each.key}), "
+        f"which is {each.state}."
+        for each in status.blocked_by
+    ]
+    for name, pause in status.paused.items():
+        lines.append(
+            f"{name} was paused by {pause.by or 'someone'}: {pause.reason or 'no reason given'}."
+        )
+    for name in status.awaits:
+        until = status.steps[name].until
+        lines.append(
+            f"Waits for the signal {name}"
+            + (f" until {until:%Y-%m-%d %H:%M:%S} UTC." if until else ".")
+        )
+    return lines
+
+
+def _known(status: Status) -> str:
+    def listed(state: str) -> str:
+        names = [
+            name
+            for name, step in status.steps.items()
+            if state in ({each.state for each in step.items} or {step.state})
+        ]
+        return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+
+    undone = listed("compensated")
+    return f"Done and not undone: {listed('done') or 'nothing'}." + (
+        undone and f" Undone: {undone}."
+    )
+
+
+def _ways_out(
+    status: Status, parked: Parked, operation: OperationStatus | None, command: Callable[[str], str]
+) -> Iterator[WayOut]:
+    name, cause = parked.operation, parked.cause
+
+    def verb(when: str, word: str) -> WayOut:
+        return WayOut(when, command(f"{word} {status.id}"), word)
+
+    def resolve(when: str, outcome: str) -> WayOut:
+        takes_result = outcome == "done" and not name.endswith(COMPENSATE)
+        words = f"resolve {status.id} {quote(name)} {outcome}" + " --result JSON" * takes_result
+        return WayOut(when, command(words), "resolve", outcome, takes_result)
+
+    if cause == Cause.CHILD and operation:
+        yield WayOut("To see and repair its run", command(f"show {operation.child}"), "show")
+    elif cause == Cause.PIVOT:
+        yield resolve("Once it is undone by hand", "rejected")
+        yield resolve("To let it stand", "done")
+    elif cause == Cause.UNSTORABLE:
+        yield resolve("To give its result", "done")
+    elif cause in (Cause.UNKNOWN, Cause.DISPUTED):
+        yield resolve("If it took effect, exactly once", "done")
+        if not operation or operation.state not in ("done", "compensated"):
+            yield resolve("If it did not, to try again", "not-done")
+            yield resolve("If it did not, to give up", "rejected")
+            yield verb("To apply the rules again", "retry")
+    else:
+        yield verb("Once the cause is fixed", "retry")
+        if cause != Cause.STALLED and not name.endswith(PREPARE):
+            yield resolve("If it was done by hand", "done")
+        if status.can_cancel:
+            yield verb("To unwind the run", "cancel")

@@ -1,0 +1,73 @@
+"""Prometheus metrics. All come from the database, so one process serves the whole cluster's."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from math import inf
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from sagas.console.desk import Desk
+from sagas.store.tallies import BUCKETS, SECONDS
+
+
+class _Sagas(Collector):
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    def collect(self) -> Iterator[Metric]:
+        overview = self._desk.overview()
+        age = overview.health.last_sweep_age
+        yield _gauges(
+            "sagas_runs", "Stored runs.", "state", {str(k): n for k, n in overview.counts.items()}
+        )
+        yield GaugeMetricFamily(
+            "sagas_oldest_parked_seconds",
+            "Since a parked run last changed.",
+            overview.oldest_parked_age or 0,
+        )
+        yield _gauges(
+            "sagas_outbox_lag_seconds",
+            "Since the oldest waiting message was sent.",
+            "queue",
+            overview.outbox_lag,
+        )
+        yield GaugeMetricFamily(
+            "sagas_last_sweep_seconds", "Since a sweep finished.", inf if age is None else age
+        )
+        yield _gauges(
+            "sagas_paused", "Paused operations.", "task", dict.fromkeys(overview.paused, 1)
+        )
+        labels = ["saga", "operation"]
+        attempts = CounterMetricFamily(
+            "sagas_attempts", "Attempts that ended.", labels=[*labels, "outcome"]
+        )
+        durations = HistogramMetricFamily(
+            "sagas_attempt_duration_seconds", "From claim to report.", labels=labels
+        )
+        for task, counts in sorted(self._desk.engine.store.tallies.read().items()):
+            names = task.split(".", 2)[1:]
+            totals = accumulate(counts.pop(str(bound), 0) for bound in BUCKETS)
+            buckets = list(zip(map(floatToGoString, BUCKETS), totals, strict=True))
+            durations.add_metric(names, buckets, counts.pop(SECONDS, 0))
+            for outcome, count in sorted(({"unknown": 0} | counts).items()):
+                attempts.add_metric([*names, outcome], count)
+        yield from (attempts, durations)
+
+
+def exposition(desk: Desk) -> bytes:
+    return generate_latest(_Sagas(desk))
+
+
+def _gauges(name: str, about: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(name, about, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

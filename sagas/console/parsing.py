@@ -1,0 +1,43 @@
+"""What people type: JSON and durations."""
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+from sagas.core.errors import InvalidInput
+from sagas.definition.limits import MAX_DEPTH
+
+# Indentation and escapes make a text larger than its value, which has the real limit.
+SLACK = 8
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def duration(text: str) -> float:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,6})?) ?([smhdw]?)", text.strip().lower(), re.ASCII)
+    if not found:
+        raise InvalidInput(f"{text[:40]!r} is not a duration, such as 90s, 15m, 2h or 30d")
+    return float(found[1]) * _UNITS[found[2] or "s"]
+
+
+def json_value(text: str | bytes, label: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name, count in Counter(name for name, _ in pairs).most_common(1):
+            if count > 1:
+                raise InvalidInput(f"{label} gives {name!r} twice")
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise InvalidInput(f"{label} is not valid JSON: {error}") from None
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{label} is not valid JSON: save it as UTF-8") from None
+    except RecursionError:
+        raise InvalidInput(
+            f"{label} is nested deeper than the limit of {MAX_DEPTH} levels"
+        ) from None
+    except InvalidInput:
+        raise
+    except ValueError:
+        raise InvalidInput(f"{label} holds a number that is too long") from None

@@ -1,0 +1,208 @@
+"""The HTTP API. Each endpoint's annotations are its part of the OpenAPI document."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import to_json
+from werkzeug.exceptions import BadRequest
+from werkzeug.wrappers import Response
+
+from sagas.api.run import get
+from sagas.console import parsing
+from sagas.console.views import Changed, Overview, Page, RunView
+from sagas.console.web.visit import Visit
+from sagas.core.errors import InvalidInput
+from sagas.core.state import State
+from sagas.definition.codec import Codec
+from sagas.store.queries import Group
+
+F = TypeVar("F", bound=Callable[..., Any])
+MAX_PAGE = 1000
+FILTERS = ("state", "saga", "step", "key", "search", "older_than", "newer_than")
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Start(Body):
+    saga: str
+    input: dict[str, Any]
+
+
+class Repair(Body):
+    reason: str = ""
+    by: str = ""
+
+
+class Resolution(Repair):
+    operation: str
+    outcome: Literal["done", "not-done", "rejected"]
+    result: Any = None
+    new_key: bool = False
+
+
+class Signal(Body):
+    value: Any = None
+    by: str = ""
+
+
+class Reply(Body):
+    key: str
+    outcome: Literal["done", "rejected", "try-again", "not-done"]
+    result: Any = None
+    reason: str = ""
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Started:
+    id: str
+    created: bool
+    state: State
+
+
+@dataclass(frozen=True)
+class Acknowledged:
+    changed: bool = True
+
+
+@dataclass(frozen=True)
+class Problem:
+    error: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    method: str
+    path: str
+    function: Callable[..., Any]
+    query: tuple[str, ...]
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        return get_type_hints(self.function)
+
+    def __call__(self, visit: Visit, **arguments: Any) -> Response:
+        if model := self.hints.get("body"):
+            try:
+                data = parsing.json_value(visit.request.get_data() or "{}", "the body")
+            except InvalidInput as error:
+                raise BadRequest(str(error)) from None
+            arguments["body"] = _codec(model).parse(data)
+        result = self.function(visit, **arguments)
+        return as_json(result, 201 if isinstance(result, Started) and result.created else 200)
+
+
+ENDPOINTS: list[Endpoint] = []
+
+
+def as_json(data: object, status: int = 200) -> Response:
+    return Response(to_json(data, inf_nan_mode="strings"), status, mimetype="application/json")
+
+
+@cache
+def _codec(model: type[Body]) -> Codec:
+    return Codec(model, "the body")
+
+
+def _endpoint(method: str, path: str, *query: str) -> Callable[[F], F]:
+    def declare(function: F) -> F:
+        ENDPOINTS.append(Endpoint(method, f"/api{path}", function, query))
+        return function
+
+    return declare
+
+
+@_endpoint("GET", "/runs", *FILTERS, "limit", "before")
+def list_runs(visit: Visit) -> Page:
+    """Lists runs, newest first."""
+    given = visit.request.args
+    limit = given.get("limit", type=int) if "limit" in given else 50
+    if not limit or not 1 <= limit <= MAX_PAGE:
+        raise InvalidInput(f"limit must be from 1 to {MAX_PAGE}")
+    return visit.desk().runs(visit.filter(), limit, given.get("before"))
+
+
+@_endpoint("POST", "/runs")
+def start_run(visit: Visit, body: Start) -> Started:
+    """Starts a run (201), or returns the one that has this key and input (200)."""
+    run = visit.desk().start(body.saga, body.input)
+    return Started(run.id, run.created, run.status().state)
+
+
+@_endpoint("GET", "/runs/<run>", "payloads")
+def get_run(visit: Visit, run: str) -> RunView:
+    """Shows a run, by id or business key. Payloads need the right to repair."""
+    payloads, desk = visit.wants_payloads(), visit.desk()
+    return desk.view(desk.find(run), payloads)
+
+
+@_endpoint("POST", "/runs/<run>/retry")
+def retry_run(visit: Visit, run: str, body: Repair) -> Changed:
+    """Gives a parked run fresh attempts."""
+    return visit.desk(body.by).repair("retry", get(run), body.reason)
+
+
+@_endpoint("POST", "/runs/<run>/cancel")
+def cancel_run(visit: Visit, run: str, body: Repair) -> Changed:
+    """Unwinds a run that has not reached its pivot."""
+    return visit.desk(body.by).repair("cancel", get(run), body.reason)
+
+
+@_endpoint("POST", "/runs/<run>/resolve")
+def resolve_operation(visit: Visit, run: str, body: Resolution) -> Changed:
+    """Says what an operation really did."""
+    said = (body.operation, body.outcome, body.reason, body.result, body.new_key)
+    return visit.desk(body.by).resolve(get(run), *said)
+
+
+@_endpoint("POST", "/runs/<run>/erase")
+def erase_run(visit: Visit, run: str, body: Repair) -> Acknowledged:
+    """Deletes a finished run's input, results and history."""
+    get(run).erase(body.reason, visit.desk(body.by).by)
+    return Acknowledged()
+
+
+@_endpoint("POST", "/runs/<run>/signals/<name>")
+def send_signal(visit: Visit, run: str, name: str, body: Signal) -> Changed:
+    """Sends a signal. A repeat changes nothing."""
+    return visit.desk(body.by).signal(get(run), name, body.value)
+
+
+@_endpoint("POST", "/replies")
+def reply(visit: Visit, body: Reply) -> Acknowledged:
+    """Answers for the operation that has this idempotency key. A repeat changes nothing."""
+    return Acknowledged(
+        visit.desk().reply(body.key, body.outcome, body.result, body.reason, body.id)
+    )
+
+
+@_endpoint("GET", "/groups", *FILTERS)
+def group_runs(visit: Visit) -> list[Group]:
+    """Counts runs by step and error."""
+    return visit.desk().groups(visit.filter())
+
+
+@_endpoint("GET", "/overview")
+def get_overview(visit: Visit) -> Overview:
+    """Counts runs by state, and says how the engine is doing."""
+    return visit.desk().overview()
+
+
+@_endpoint("POST", "/sagas/<saga>/operations/<operation>/pause")
+def pause_operation(visit: Visit, saga: str, operation: str, body: Repair) -> Acknowledged:
+    """Holds an operation back in every run."""
+    visit.desk(body.by).pause(saga, operation, body.reason)
+    return Acknowledged()
+
+
+@_endpoint("POST", "/sagas/<saga>/operations/<operation>/resume")
+def resume_operation(visit: Visit, saga: str, operation: str) -> Acknowledged:
+    """Lets a paused operation go on."""
+    visit.desk().resume(saga, operation)
+    return Acknowledged()

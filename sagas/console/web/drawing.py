@@ -1,0 +1,101 @@
+"""The geometry of the pages' three pictures."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from sagas.api.status import OperationStatus
+from sagas.console.desk import Desk
+from sagas.console.views import Attempt, RunView
+from sagas.core.state import RESTING, State
+
+WIDTH, HEIGHT, ACROSS, DOWN = 168, 46, 14, 26
+MINUTES = 60
+MAX_ATTEMPTS = 200
+
+
+@dataclass(frozen=True)
+class Graph:
+    width: int
+    height: int
+    nodes: list[tuple[OperationStatus, int, int]]
+    edges: list[str]  # SVG paths
+
+
+def graph(run: RunView) -> Graph:
+    """Top to bottom, which suits a phone as well."""
+    depths: dict[str, int] = {}
+    rows: defaultdict[int, list[OperationStatus]] = defaultdict(list)
+    for step in run.steps:
+        depths[step.name] = 1 + max(
+            (depths.get(each, 0) for each in run.needs[step.name]), default=-1
+        )
+        rows[depths[step.name]].append(step)
+    widest = max(map(len, rows.values()), default=0)
+    places = {
+        step.name: (
+            int((index + (widest - len(row)) / 2) * (WIDTH + ACROSS)) + 1,
+            depth * (HEIGHT + DOWN) + 1,
+        )
+        for depth, row in rows.items()
+        for index, step in enumerate(row)
+    }
+
+    def edge(start: str, end: str) -> str:
+        (x1, y1), (x2, y2) = places[start], places[end]
+        x1, x2, y1 = x1 + WIDTH // 2, x2 + WIDTH // 2, y1 + HEIGHT
+        return f"M{x1} {y1} C{x1} {y2 - 8} {x2} {y2 - DOWN + 6} {x2} {y2 - 2}"
+
+    return Graph(
+        max(0, widest * (WIDTH + ACROSS) - ACROSS + 2),
+        max(0, len(rows) * (HEIGHT + DOWN) - DOWN + 2),
+        [(step, *places[step.name]) for step in run.steps],
+        [edge(need, name) for name, needs in run.needs.items() for need in needs],
+    )
+
+
+@dataclass(frozen=True)
+class Axis:
+    seconds: float
+    bars: list[tuple[Attempt, float, float, float]]  # per cent from the left and wide, and seconds
+    left_out: int
+
+
+def axis(run: RunView, now: datetime) -> Axis:
+    shown = run.attempts[-MAX_ATTEMPTS:]
+    ends = [each.ended or (run.updated_at if run.state in RESTING else now) for each in shown]
+    total = max(0.001, (max(ends, default=run.created_at) - run.created_at).total_seconds())
+    bars = []
+    for attempt, end in zip(shown, ends, strict=True):
+        took = max(0, (end - attempt.began).total_seconds())
+        left = 99 * max(0, (attempt.began - run.created_at).total_seconds()) / total
+        bars.append((attempt, left, 1 + 99 * took / total, took))
+    return Axis(total, bars, len(run.attempts) - len(shown))
+
+
+@dataclass(frozen=True)
+class Chart:
+    peak: int
+    total: int
+    blocks: list[
+        tuple[int, str, float, float, str]
+    ]  # minute, state, per cent from the top and high, title
+
+
+def throughput(desk: Desk, now: datetime) -> Chart:
+    since = (now.timestamp() // 60 - MINUTES + 1) * 60
+    counts: Counter[tuple[int, State]] = Counter()
+    totals: Counter[int] = Counter()
+    for minute, state, count in desk.engine.store.queries.started(desk.execute, since, 60):
+        counts[minute, state if state in RESTING else State.PENDING] += count
+        totals[minute] += count
+    peak, blocks = max(totals.values(), default=0), []
+    for minute in totals:
+        top, time = 100.0, datetime.fromtimestamp(since + 60 * minute, UTC)
+        for state in (*RESTING, State.PENDING):
+            if count := counts[minute, state]:
+                top -= (height := 100 * count / peak)
+                blocks.append(
+                    (minute, str(state), top, height, f"{time:%H:%M} UTC: {count:,} {state}")
+                )
+    return Chart(peak, totals.total(), blocks)

@@ -1,0 +1,175 @@
+"""Takes a request: who is asking, may they, which endpoint, and what an error looks like."""
+
+from collections.abc import Callable
+from importlib.resources import files
+from secrets import token_hex
+from typing import Any
+
+from werkzeug.exceptions import Forbidden, HTTPException, Unauthorized
+from werkzeug.routing import Map, Rule
+from werkzeug.utils import redirect
+from werkzeug.wrappers import Request, Response
+
+from sagas.console.views import Health
+from sagas.console.web import api, openapi, pages
+from sagas.console.web.access import CSRF, SESSION, Access, Tokens, check_not_forged, session_of
+from sagas.console.web.visit import Visit
+from sagas.core import errors
+from sagas.runtime import installation
+from sagas.runtime.logs import log_error
+from sagas.store.database import UNAVAILABLE
+
+_STATUS = {
+    errors.NotFound: 404,
+    errors.Conflict: 409,
+    errors.Refused: 409,
+    errors.InvalidInput: 422,
+}
+_STATIC = {"app.css": "text/css", "app.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class Site:
+    """With `tokens`, it has a login of its own. Mounted in an app, it is told who the user is."""
+
+    def __init__(self, tokens: Tokens | None = None) -> None:
+        self._own_tokens = tokens
+        self._open = (_static, _health, self._log_in)
+        routes: list[tuple[str, str, Callable[..., Response]]] = [
+            ("GET", "/", pages.overview),
+            ("GET", "/runs", pages.runs),
+            ("GET", "/runs/<run>", pages.show_run),
+            ("POST", "/runs/<run>", pages.repair_run),
+            ("POST", "/login", self._log_in),
+            ("GET", f"/static/<any({', '.join(map(repr, _STATIC))}):name>", _static),
+            ("GET", "/health", _health),
+            ("GET", "/metrics", _metrics),
+            ("GET", "/api/openapi.json", lambda visit: api.as_json(openapi.document(visit.base))),
+            *((each.method, each.path, each) for each in api.ENDPOINTS),
+        ]
+        rules = (
+            Rule(path, methods=[method], endpoint=view, strict_slashes=False)
+            for method, path, view in routes
+        )
+        self._routes = Map(rules, merge_slashes=False).bind("")
+
+    def respond(
+        self, environ: dict[str, Any], base: str, path: str, user: Access | None = None
+    ) -> Response:
+        request = Request(environ, populate_request=False)
+        csrf = request.cookies.get(CSRF) or token_hex(16)
+        visit = Visit(request, base, None, csrf)
+        try:
+            # A value's limit is checked apart; this allows for escapes and what goes around it.
+            request.max_content_length = (
+                2 * installation.current().settings.storage.max_bytes + 65536
+            )
+            view, arguments = self._routes.match(path, request.method)
+            visit = Visit(request, base, self._access(request, user), csrf)
+            if self._own_tokens and view is pages.overview and "token" in request.args:
+                view = self._log_in
+            if view not in self._open:
+                _authorise(visit)
+            response: Response = view(visit, **arguments)
+        except Exception as error:
+            response = self._failure(visit, path, error)
+        if CSRF not in request.cookies and response.mimetype == "text/html":
+            _set_cookie(response, visit, CSRF, csrf)
+        response.headers.update(_HEADERS)
+        return response
+
+    def _access(self, request: Request, user: Access | None) -> Access | None:
+        settings = installation.current().settings
+        tokens = self._own_tokens or Tokens(settings.token, settings.read_token)
+        if (bearer := _bearer(request)) is not None:
+            return tokens.access(bearer)
+        return tokens.session_access(request.cookies.get(SESSION, "")) if self._own_tokens else user
+
+    def _log_in(self, visit: Visit) -> Response:
+        token = visit.request.values.get("token", "").strip()
+        if not (self._own_tokens and self._own_tokens.access(token)):
+            raise Unauthorized("that is not the token")
+        after = visit.request.form.get("next", "")
+        response = redirect(
+            visit.base + (after if after.startswith("/runs") and after.isprintable() else "/"), 303
+        )
+        _set_cookie(response, visit, SESSION, session_of(token))
+        return response
+
+    def _failure(self, visit: Visit, path: str, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            status, message = error.code or 500, error.description or error.name
+        elif isinstance(error, errors.SagaError):
+            status, message = _STATUS.get(type(error), 503), str(error)
+        elif isinstance(error, UNAVAILABLE):
+            status, message = 503, "the saga database cannot be reached"
+        else:
+            log_error("the dashboard failed", error)
+            status, message = 500, "something went wrong; see the server's log"
+        if path.startswith(("/api", "/metrics", "/health")):
+            response = api.as_json(api.Problem(type(error).__name__, message), status)
+        elif status == 401 and self._own_tokens:
+            tried = "token" in visit.request.values
+            response = pages.page(
+                visit, "login", status, message=message if tried else None, next=path
+            )
+        else:
+            response = pages.page(visit, "error", status, message=message)
+        if status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+
+def _authorise(visit: Visit) -> None:
+    if visit.access is None:
+        raise Unauthorized("log in, or send the header Authorization: Bearer <token>")
+    if visit.request.method == "POST":
+        if not visit.may_repair:
+            raise Forbidden("you may read, but not change anything")
+        if _bearer(visit.request) is None:
+            check_not_forged(visit.request)
+
+
+def _bearer(request: Request) -> str | None:
+    kind, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if kind.lower() == "bearer" else None
+
+
+def _set_cookie(response: Response, visit: Visit, name: str, value: str) -> None:
+    # Lax, so that a link in an alert opens the run. Changes are guarded apart.
+    secure = visit.request.is_secure or visit.request.headers.get("X-Forwarded-Proto") == "https"
+    response.set_cookie(
+        name, value, path=visit.base or "/", httponly=True, samesite="Lax", secure=secure
+    )
+
+
+def _static(visit: Visit, name: str) -> Response:
+    return Response((files(__package__) / "static" / name).read_bytes(), mimetype=_STATIC[name])
+
+
+def _health(visit: Visit) -> Response:
+    """Open to all, so it says nothing of the runs or of what is wrong."""
+    try:
+        health = visit.desk().health()
+    except (errors.SagaError, *UNAVAILABLE):
+        health = Health(False, None)
+    return api.as_json(health, 200 if health.ok else 503)
+
+
+def _metrics(visit: Visit) -> Response:
+    try:
+        from sagas.console.metrics import exposition
+    except ImportError:
+        raise errors.ConfigurationError(
+            "metrics need `pip install 'celery-sagas[prometheus]'`"
+        ) from None
+    return Response(
+        exposition(visit.desk()), content_type="text/plain; version=0.0.4; charset=utf-8"
+    )

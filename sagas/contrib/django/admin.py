@@ -1,0 +1,109 @@
+"""Runs in the Django admin: read-only, with the repairs for those who have that permission."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+
+from sagas.api.run import get
+from sagas.console import actions, render
+from sagas.console.desk import Desk, Verb
+from sagas.contrib.django.connections import saga_alias
+from sagas.contrib.django.models import Run, may_repair, may_view
+from sagas.core.errors import InvalidInput, NotFound, Refused
+from sagas.core.state import State
+
+
+@admin.register(Run)
+class RunAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    list_display = ("key", "saga", "state", "at", "error", "started")
+    list_filter = ("state", "saga")
+    search_fields = ("id__exact", "key__startswith")
+    ordering = ("-id",)
+    show_full_result_count = False
+    actions = ("retry", "cancel")
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
+        return Run.objects.using(saga_alias()).filter(state__in=[each.value for each in State])
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return may_view(request.user)
+
+    def has_repair_permission(self, request: HttpRequest) -> bool:
+        return may_repair(request.user)
+
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    has_change_permission = has_delete_permission = has_add_permission
+
+    def at(self, run: Run) -> str:
+        return run.steps.strip(",").replace(",", ", ")
+
+    @admin.display(ordering="id")
+    def started(self, run: Run) -> datetime:
+        return datetime.fromtimestamp(run.created_at, UTC)
+
+    def change_view(self, request: HttpRequest, object_id: str, *_: Any, **__: Any) -> HttpResponse:
+        repairs = may_repair(request.user)
+        if not self.has_view_permission(request) or (request.method == "POST" and not repairs):
+            raise PermissionDenied
+        desk = Desk(request.user.get_username())
+        try:
+            run = get(object_id)
+        except NotFound as error:
+            raise Http404(str(error)) from None
+        if request.method == "POST":
+            try:
+                actions.perform(desk, run, request.POST.dict())
+                messages.success(request, f"The run is now {run.status().state}.")
+            except (Refused, InvalidInput, NotFound) as error:
+                messages.error(request, f"Nothing was changed: {error}")
+            return HttpResponseRedirect(request.path)
+        view = desk.view(run)
+        operations = [(each, render.remark(each)) for each in render.listed_operations(view)]
+        offered = actions.offered(view) if repairs else []
+        return self._page(
+            request,
+            "run",
+            f"{view.saga} {view.key}",
+            run=view,
+            operations=operations,
+            repairs=offered,
+        )
+
+    @admin.action(description="Retry selected runs", permissions=["repair"])
+    def retry(self, request: HttpRequest, runs: QuerySet[Run]) -> HttpResponse | None:
+        return self._repair("retry", request, runs)
+
+    @admin.action(description="Cancel selected runs", permissions=["repair"])
+    def cancel(self, request: HttpRequest, runs: QuerySet[Run]) -> HttpResponse | None:
+        return self._repair("cancel", request, runs)
+
+    def _repair(self, verb: Verb, request: HttpRequest, runs: QuerySet[Run]) -> HttpResponse | None:
+        reason = request.POST.get("reason", "").strip()
+        if not reason:
+            names = (ACTION_CHECKBOX_NAME, "select_across", "action")
+            fields = [(name, value) for name in names for value in request.POST.getlist(name)]
+            title = f"{verb.capitalize()} {runs.count():,} runs?"
+            return self._page(request, "confirm", title, runs=runs[:20], fields=fields)
+        desk = Desk(request.user.get_username())
+        results = [
+            desk.try_repair(verb, each, reason) for each in runs.values_list("id", flat=True)
+        ]
+        refused = [each for each in results if each.refused]
+        messages.info(
+            request, f"{len(results) - len(refused):,} of {len(results):,} runs were changed."
+        )
+        for each in refused[:10]:
+            messages.warning(request, f"{each.id}: {each.refused}")
+        return None
+
+    def _page(self, request: HttpRequest, name: str, title: str, **values: Any) -> HttpResponse:
+        context = {**self.admin_site.each_context(request), "opts": self.opts, "title": title}
+        return TemplateResponse(request, f"admin/sagas/{name}.html", context | values)

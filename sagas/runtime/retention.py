@@ -1,0 +1,56 @@
+"""Forgets finished runs, and re-encrypts the rest."""
+
+from collections.abc import Iterator
+
+from sagas.core.errors import Refused
+from sagas.core.events import Entry
+from sagas.core.shelf import whole
+from sagas.core.state import RunState, State
+from sagas.definition.inputs import what_pruning_leaves
+from sagas.definition.secrets import MARKER
+from sagas.runtime.engine import Engine
+from sagas.runtime.links import Link
+from sagas.store.reads import Snapshot
+
+
+def prune(engine: Engine, older_than: float) -> Iterator[int]:
+    """Gives the size of each batch as it commits."""
+    while pruned := engine.store.upkeep.prune(older_than, what_pruning_leaves):
+        yield pruned
+
+
+def erase(link: Link, run_id: str, reason: str, by: str) -> None:
+    """With its child runs, whose data came from it."""
+    engine = link.engine
+    with link.writing(several=True) as execute:
+        family: list[Snapshot] = [engine.load(run_id, execute)]
+        if (parent := family[0].run.progress.parent) and not engine.load(
+            parent.run_id, execute
+        ).run.progress.pruned:
+            raise Refused(f"the run is a step of run {parent.run_id}; erase that one")
+        for each in family:
+            _check_over(each.run)
+            children = (op.child.run_id for op in whole(each.run.operations).values() if op.child)
+            family += engine.store.reads.load(list(children), execute)
+        entry = Entry("erased", family[0].run.state, detail=reason, by=by)
+        versions = {each.run.id: each.version for each in family}
+        if not engine.store.upkeep.erase(execute, versions, what_pruning_leaves(), entry):
+            raise Refused("the run has just changed; look at it again")
+
+
+def rekey(engine: Engine) -> Iterator[int]:
+    """Gives the number of values in each batch as it commits."""
+    rotated, last = engine.settings.storage.keyring.rotated, ""
+    while True:
+        found, values = engine.store.upkeep.rewrite(last, MARKER, rotated)
+        if found is None:
+            return
+        last = found
+        yield values
+
+
+def _check_over(run: RunState) -> None:
+    if run.state not in (State.COMPLETED, State.FAILED):
+        raise Refused(f"run {run.id} is {run.state}; only a completed or failed run can be erased")
+    if run.progress.live:
+        raise Refused(f"run {run.id} still has {run.progress.live[0]} in flight")

@@ -1,0 +1,147 @@
+"""Pruning, erasing and re-encrypting stored runs, a bounded batch at a time."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import (
+    Text,
+    delete,
+    exists,
+    func,
+    literal,
+    select,
+    update,
+)
+
+from sagas.core.events import Entry
+from sagas.core.state import Progress, State
+from sagas.store import records
+from sagas.store.database import Database, Execute, as_rows, executing, id_rows
+from sagas.store.queries import first_id_at
+from sagas.store.tables import PRUNED, history, operations, runs
+
+BATCH = 200
+_FINISHED = (State.COMPLETED.value, State.FAILED.value)
+_EMPTIED = records.PROGRESS.dump(Progress(pruned=True))
+
+
+class Upkeep:
+    def __init__(self, database: Database) -> None:
+        self._database, row, dialect = database, runs.c, database.dialect
+        parent = runs.alias("parent").c
+        # A parent may yet ask its child to undo, and a due run still has an attempt or a handler.
+        self._is_over = (
+            row.due_at.is_(None),
+            ~exists().where(parent.id == row.parent_id, ~parent.state.startswith(PRUNED)),
+        )
+        self._ids = ids = select(dialect.rows("ids", id=Text))
+        left = dialect.rows("left", id=Text, input=Text).c
+        self._empty = (
+            update(runs)
+            .where(row.id == left.id)
+            .values(
+                state=literal(PRUNED) + func.replace(row.state, PRUNED, ""),
+                version=row.version + 1,
+                input=left.input,
+                progress=_EMPTIED,
+                generated="[]",
+                steps=",,",
+                error="",
+            )
+        )
+        self._clear = [
+            delete(table).where(table.c.run_id.in_(ids)) for table in (operations, history)
+        ]
+
+    def prune(self, older_than: float, leave: Callable[[str, list[str]], str]) -> int:
+        """One batch of each finished state. `leave` makes what stays of an input."""
+        pruned = 0
+        for state in _FINISHED:
+            with self._database.transaction() as connection:
+                execute = executing(connection)
+                query = select(runs.c.id, runs.c.input, runs.c.generated).where(
+                    *self._prunable(execute, state, older_than)
+                )
+                rows = execute(
+                    query.order_by(runs.c.id)
+                    .limit(BATCH)
+                    .with_for_update(skip_locked=True, of=runs),
+                    {},
+                )
+                self._empty_out(
+                    execute, {row[0]: leave(row[1], json.loads(row[2])) for row in rows}
+                )
+            pruned += len(rows)
+        return pruned
+
+    def count_prunable(self, older_than: float) -> int:
+        execute, count = self._database.execute, select(func.count()).select_from(runs)
+        return sum(
+            execute(count.where(*self._prunable(execute, state, older_than)), {})[0][0]
+            for state in _FINISHED
+        )
+
+    def erase(self, execute: Execute, versions: Mapping[str, int], left: str, entry: Entry) -> bool:
+        """False if one of the runs has changed. The caller then rolls back."""
+        query = (
+            select(runs.c.id, runs.c.version).where(runs.c.id.in_(self._ids)).order_by(runs.c.id)
+        )
+        if dict(map(tuple, execute(query.with_for_update(), id_rows(versions)))) != versions:
+            return False
+        self._empty_out(execute, dict.fromkeys(versions, left))
+        noted = select(
+            runs.c.id,
+            runs.c.version,
+            self._database.dialect.clock,
+            literal(records.ENTRIES.dump((entry,))),
+        )
+        insert = history.insert().from_select(
+            history.c.keys(), noted.where(runs.c.id.in_(self._ids))
+        )
+        execute(insert, id_rows(versions))
+        return True
+
+    def rewrite(
+        self, after: str, marker: str, change: Callable[[str], str]
+    ) -> tuple[str | None, int]:
+        """Changes each value that holds `marker`, in the batch of runs after this id.
+
+        Returns the last id, and how many values there were.
+        """
+        row, operation = runs.c, operations.c
+        with self._database.transaction() as connection:
+            execute = executing(connection)
+            batch = select(row.id, row.input).where(row.id > after).order_by(row.id).limit(BATCH)
+            inputs = dict(map(tuple, execute(batch.with_for_update(), {})))
+            holding = select(
+                operation.run_id, operation.item, operation.name, operation.result
+            ).where(operation.run_id.in_(self._ids), operation.result.contains(marker))
+            results = execute(holding, id_rows(inputs))
+            for run_id, item, name, result in results:
+                this = (operation.run_id == run_id, operation.item == item, operation.name == name)
+                execute(update(operations).where(*this).values(result=change(result)), {})
+            changed = {
+                run_id: change(stored) for run_id, stored in inputs.items() if marker in stored
+            }
+            for run_id in changed.keys() | {each[0] for each in results}:
+                # A new version, or a worker could write back what it had read.
+                values = {"input": changed.get(run_id, row.input), "version": row.version + 1}
+                execute(update(runs).where(row.id == run_id).values(values), {})
+        return max(inputs, default=None), len(changed) + len(results)
+
+    def _prunable(self, execute: Execute, state: str, older_than: float) -> Sequence[Any]:
+        cutoff = execute(select(self._database.dialect.clock), {})[0][0] - older_than
+        recent = first_id_at(cutoff + 3600)  # bounds the scan, and allows for a clock that is off
+        return (
+            runs.c.state == state,
+            runs.c.id < recent,
+            runs.c.updated_at < cutoff,
+            *self._is_over,
+        )
+
+    def _empty_out(self, execute: Execute, left: Mapping[str, str]) -> None:
+        if left:
+            execute(self._empty, as_rows(left=[{"id": key, "input": left[key]} for key in left]))
+            for statement in self._clear:
+                execute(statement, id_rows(left))
