@@ -45,11 +45,12 @@ def offered(run: RunView) -> list[Action]:
                 label = label.replace("Mark", f"Mark {parked.operation}")
                 details = (parked.operation, way.outcome, way.takes_result)
                 actions.append(Action(label, warning.format(parked.operation), "resolve", *details))
-    retriable = any(way.verb == "retry" for each in run.parked for way in each.ways_out)
-    if retriable or any(hook.state == "failed" for hook in run.hooks):
-        actions.append(
-            Action("Retry", "The run gets fresh attempts. Nothing is repeated on a guess.", "retry")
+    verbs = [way.verb for each in run.parked for way in each.ways_out]
+    if "retry" in verbs or any(hook.state == "failed" for hook in run.hooks):
+        retry = Action(
+            "Retry", "The run gets fresh attempts. Nothing is repeated on a guess.", "retry"
         )
+        actions.insert(0 if verbs[:1] == ["retry"] else len(actions), retry)
     for name in run.awaits:
         actions.append(
             Action(

@@ -78,7 +78,7 @@ class Desk:
         return self.engine.store.queries.count(self.execute, where)
 
     def health(self) -> Health:
-        age, _ = self.engine.store.liveness.last_sweep()
+        age, _ = self.engine.store.liveness.last_sweep(self.execute)
         settings = self.engine.settings
         patience = settings.lease + 3 * STALE_SWEEPS * settings.sweep_interval
         return Health(age < patience, None if age == inf else age)
@@ -88,7 +88,7 @@ class Desk:
         now = store.queries.now(execute)
         lag = {
             name: max(0, now - at)
-            for name, at in store.outbox.queues()
+            for name, at in store.outbox.queues(execute)
             if not name.startswith(GATED)
         }
         return Overview(

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Double, Text, bindparam, case, delete, select
 
-from sagas.store.database import Database
+from sagas.store.database import Database, Execute
 from sagas.store.tables import leases, sweeper
 
 # Longer than an operation's patience, so that "no worker for an hour" can be told from the rows.
@@ -110,7 +110,7 @@ class Liveness:
         self._execute(self._forget, {})
         self._execute(self._finish, {"by": by})
 
-    def last_sweep(self) -> tuple[float, str]:
+    def last_sweep(self, execute: Execute | None = None) -> tuple[float, str]:
         """How long ago one finished, and who ran it."""
-        rows = self._execute(self._last, {})
+        rows = (execute or self._execute)(self._last, {})
         return (rows[0][0], rows[0][1]) if rows else (float("inf"), "")

@@ -108,10 +108,10 @@ class Outbox:
             .limit(1)
         )
 
-    def queues(self) -> Iterator[tuple[str, float]]:
+    def queues(self, execute: Execute | None = None) -> Iterator[tuple[str, float]]:
         """Each queue with its oldest message's time, at one index probe however deep it is."""
         name = ""
-        while rows := self._execute(self._next_queue, {"after": name}):
+        while rows := (execute or self._execute)(self._next_queue, {"after": name}):
             name, oldest = rows[0]
             yield name, oldest
 

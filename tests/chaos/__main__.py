@@ -34,8 +34,8 @@ class Chaos:
         self.roles = [
             partial(worker, concurrency=3),
             partial(worker, pool="threads", concurrency=6),
-            partial(cluster.service, concurrency=8),
-            partial(cluster.service, pool="prefork", concurrency=2),
+            partial(cluster.service, "services", concurrency=8),
+            partial(cluster.service, "services", pool="prefork", concurrency=2),
             cluster.beat,
         ]
         self.processes = [role() for role in self.roles]
@@ -65,7 +65,7 @@ class Chaos:
         process.send(signal.SIGCONT)
 
     def flush_broker(self):
-        self.cluster.broker.flush([*QUEUES, "mail", "sagas.inbox.remote"])
+        self.cluster.broker.flush([*QUEUES, "mail", "services", "sagas.inbox.remote"])
 
     def restart_broker(self):
         self.cluster.broker.stop()

@@ -154,3 +154,16 @@ def test_a_saga_database_that_is_not_the_projects_is_refused(project, postgres):
 def test_the_test_kit_under_pytest_django(project):
     tests = "tests/apps/project/in_the_sandbox.py"
     assert "2 passed" in project.python("pytest", "-o", "addopts=", "--no-migrations", tests)
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_the_admin_and_the_dashboard(project):
+    options = (
+        "-o",
+        "addopts=",
+        "--noconftest",
+        "--ds",
+        f"{APP}.with_admin",
+        "tests/apps/project/in_the_admin.py",
+    )
+    assert "2 passed" in project.python("pytest", *options)

@@ -111,6 +111,7 @@ class Cluster:
             "TEST_CONFIG": json.dumps(self.config),
             "TEST_EMBEDDED": str(self.folder / "embedded"),
             "TEST_PROVIDER": self.provider.url,
+            "FLASK_SKIP_DOTENV": "1",
             "TMPDIR": str(self.folder),
             **self.environment,
             **more,

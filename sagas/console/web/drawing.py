@@ -56,7 +56,8 @@ def graph(run: RunView) -> Graph:
 
 @dataclass(frozen=True)
 class Axis:
-    seconds: float
+    since: float  # seconds from the run's start
+    until: float
     bars: list[tuple[Attempt, float, float, float]]  # per cent from the left and wide, and seconds
     left_out: int
 
@@ -64,13 +65,15 @@ class Axis:
 def axis(run: RunView, now: datetime) -> Axis:
     shown = run.attempts[-MAX_ATTEMPTS:]
     ends = [each.ended or (run.updated_at if run.state in RESTING else now) for each in shown]
-    total = max(0.001, (max(ends, default=run.created_at) - run.created_at).total_seconds())
+    first = shown[0].began if shown else run.created_at
+    total = max(0.001, (max(ends, default=first) - first).total_seconds())
+    since = (first - run.created_at).total_seconds()
     bars = []
     for attempt, end in zip(shown, ends, strict=True):
         took = max(0, (end - attempt.began).total_seconds())
-        left = 99 * max(0, (attempt.began - run.created_at).total_seconds()) / total
+        left = 99 * max(0, (attempt.began - first).total_seconds()) / total
         bars.append((attempt, left, 1 + 99 * took / total, took))
-    return Axis(total, bars, len(run.attempts) - len(shown))
+    return Axis(since, since + total, bars, len(run.attempts) - len(shown))
 
 
 @dataclass(frozen=True)

@@ -158,7 +158,7 @@ def _health(visit: Visit) -> Response:
     """Open to all, so it says nothing of the runs or of what is wrong."""
     try:
         health = visit.desk().health()
-    except (errors.SagaError, *UNAVAILABLE):
+    except Exception:  # a framework has errors of its own for a database that is down
         health = Health(False, None)
     return api.as_json(health, 200 if health.ok else 503)
 

@@ -7,19 +7,20 @@ from tests.apps.client import call
 from tests.apps.orders import KEYED, USUAL, Order, Receipt
 
 QUICK = {"retry": Retry(3, delay=0.1), "settle": 0.3}
+QUEUES = {"stock": "inventory", "billing": "payments", "parcels": "shipping"}
 
 
 def remote(name, reconciled=True, **charge_options):
     saga = Saga(name, input=Order, key="order_id", publish=["order_id", "reserve"])
     keyed = QUICK | {"idempotent": True}
 
-    @saga.step(remote="stock.reserve", queue="inventory", **keyed)
+    @saga.step(remote="stock.reserve", queue=QUEUES["stock"], **keyed)
     def reserve(order_id: str) -> str: ...
 
     @reserve.compensate(remote="stock.release", **keyed)
     def release(order_id: str, result: str) -> None: ...
 
-    @saga.step(**{"remote": "billing.charge", "queue": "payments"} | QUICK | charge_options)
+    @saga.step(**{"remote": "billing.charge", "queue": QUEUES["billing"]} | QUICK | charge_options)
     def charge(order_id: str, cents: int, card: SecretStr) -> Receipt: ...
 
     if reconciled:
@@ -30,7 +31,7 @@ def remote(name, reconciled=True, **charge_options):
     @charge.compensate(remote="billing.refund", **keyed)
     def refund(order_id: str, result: Receipt) -> None: ...
 
-    @saga.step(remote="parcels.ship", queue="shipping", **keyed)
+    @saga.step(remote="parcels.ship", queue=QUEUES["parcels"], **keyed)
     def ship(order_id: str, address: str) -> str: ...
 
     @saga.step(**KEYED, best_effort=True)

@@ -1,0 +1,69 @@
+import json
+import re
+import shlex
+from http.client import HTTPConnection
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+from sagas.console.cli import hosted
+from tests.support.waiting import until
+
+TOKENS = {"saga_dashboard_token": "repair-token", "saga_dashboard_read_token": "reading-token"}
+HOSTILE = "<img src=x onerror=alert(1)>'\"%_"
+
+
+def cli(line, *more, code=0):
+    """In this process, on the installed app. With --json it gives the data."""
+    result = CliRunner().invoke(hosted(), [*shlex.split(line), *more], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return json.loads(result.stdout) if "--json" in line else result.output
+
+
+def fill(cluster):
+    """Runs that have completed, failed and parked in two ways. Returns them by key."""
+    provider = cluster.provider
+    for order in ("lost-1", HOSTILE):
+        provider.script("charge", order, "lose_reply")
+    for order in ("stuck-1", "stuck-2", "declined"):
+        provider.script("ship", order, "reject")
+    for order in ("stuck-1", "stuck-2"):
+        provider.script("refund", order, "reject")
+    orders = ("good", "declined", "lost-1", HOSTILE, "stuck-1", "stuck-2")
+    runs = {order: cluster.start("plain", order) for order in orders}
+    cluster.worker(pool="threads")
+    until(lambda: cluster.sql("SELECT count(*) FROM sagas_runs WHERE due_at IS NULL") == [(6,)])
+    return runs
+
+
+class Dashboard:
+    def __init__(self, cluster):
+        process = cluster.spawn("sagas", "dashboard", "--port", 0)
+        until(lambda: process.said("Dashboard: "))
+        self.process, self.url = process, re.search(r"http://\S+", process.output)[0]
+
+    def __call__(self, path, body=None, token="repair-token", **headers):
+        connection = HTTPConnection(self.url.split("/")[2], timeout=30)
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        headers |= {"Authorization": f"Bearer {token}"} if token else {}
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        response = connection.getresponse()
+        text = response.read().decode()
+        connection.close()
+        is_json = "json" in response.headers.get("Content-Type", "")
+        data = json.loads(text) if is_json else None
+        return SimpleNamespace(
+            status=response.status, text=text, headers=response.headers, json=data
+        )
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    return make_cluster(**TOKENS)
+
+
+@pytest.fixture
+def on_each_database(make_cluster, database):
+    return make_cluster(database, **TOKENS)

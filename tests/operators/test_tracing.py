@@ -1,0 +1,31 @@
+import json
+
+from tests.across.conftest import Services
+from tests.support.waiting import until
+
+
+def test_one_trace_from_the_request_through_each_attempt_and_service(make_cluster, tmp_path):
+    cluster = make_cluster(kind=Services)
+    cluster.environment["TEST_SPANS"] = str(path := tmp_path / "spans")
+    cluster.provider.script("charge", "o-1", "lose_reply")
+    cluster.worker(concurrency=1), cluster.service()
+    cluster.python("tests.apps.across.traced")
+    untraced = cluster.start("remote", "o-2")
+
+    def spans():
+        return list(map(json.loads, path.read_text().splitlines()))
+
+    until(lambda: [each["name"] for each in spans()].count("sagas.remote.confirm") == 2)
+    traces = {}
+    for span in spans():
+        traces.setdefault(span["context"]["trace_id"], {})[span["name"]] = span
+    ours, other = sorted(traces.values(), key=len, reverse=True)
+    attempts = {"stock.reserve", "billing.charge", "parcels.ship", "sagas.remote.confirm"}
+    assert ours.keys() == {"POST /orders", "start remote", "billing.find", *attempts}
+    assert ours["start remote"]["parent_id"] == ours["POST /orders"]["context"]["span_id"]
+    assert ours["billing.charge"]["attributes"]["saga.outcome"] == "unknown"
+    assert (other.keys(), other["parcels.ship"]["attributes"]["saga.run_id"]) == (
+        attempts,
+        untraced.id,
+    )
+    assert "tok_4242" not in path.read_text()
