@@ -11,7 +11,7 @@ demo: .venv/installed
 test: lint
 	$(BIN)/pytest -n 4 --dist worksteal
 
-bench: .venv/installed-dev
+bench: .venv/installed-dev .venv/peers/installed
 	$(BIN)/python -m benchmarks $(ONLY)
 
 simulate: .venv/installed-dev
@@ -41,4 +41,10 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) -e '.[dev]'
+	@touch $@
+
+.venv/peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install --quiet --disable-pip-version-check -r $<
+	npm install --silent --ignore-scripts --prefix .venv/peers @restatedev/restate-server@1.8.1
 	@touch $@

@@ -7,10 +7,9 @@ from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.harness import ROUNDS, Bench
 from tests.support.cluster import Cluster
 from tests.support.servers import Postgres, Redis
-
-ROUNDS = 3
 
 
 @contextmanager
@@ -49,16 +48,15 @@ def frozen_start(cluster: Cluster) -> float:
     return max(times)
 
 
-def main() -> None:
+def recovery(bench: Bench) -> None:
     cases = {
         "takeover of a killed worker's run, with beat": lambda each: takeover(each, True),
         "the same without beat": lambda each: takeover(each, False),
         "start() with a frozen broker": frozen_start,
     }
-    with Postgres() as postgres, Redis() as redis:
-        for name, measure in cases.items():
-            times = []
-            for _ in range(ROUNDS):
-                with on_defaults(postgres, redis) as cluster:
-                    times.append(measure(cluster))
-            print(f"{name}: {min(times):.1f} to {max(times):.1f} s", flush=True)
+    for name, measure in cases.items():
+        times = []
+        for _ in range(ROUNDS):
+            with on_defaults(bench.postgres, bench.redis) as cluster:
+                times.append(measure(cluster))
+        print(f"{name}: {min(times):.1f} to {max(times):.1f} s", flush=True)

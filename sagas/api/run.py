@@ -162,7 +162,7 @@ class Run:
 
         def pauses() -> Iterator[float]:
             while (waited := time.monotonic() - began) < limit:
-                yield min(0.002 + waited / 10, MAX_POLL_PAUSE, limit - waited)
+                yield min(0.0003 + waited / 10, MAX_POLL_PAUSE, limit - waited)
             raise TimeoutError(f"run {self.id} has not come to rest after {limit:g} s")
 
         return pauses()

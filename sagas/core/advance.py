@@ -22,7 +22,8 @@ from sagas.core.state import (
 
 def advance(draft: Draft) -> None:
     run, flow = draft.run, draft.plan.flow
-    while True:
+    # A claim on the only live operation ends nothing and opens nothing.
+    while not (draft.claims and len(run.progress.live) == 1):
         _conclude_all(draft)
         if flow:
             choreography.record_events(draft, flow)

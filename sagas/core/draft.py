@@ -1,19 +1,17 @@
 """A run being changed by one event. The run that came in is left as it was."""
 
-from copy import copy
-
 from sagas.core import keys
 from sagas.core.events import Admission, Effects, Entry, Errand, Letter, Message, Notice
 from sagas.core.plan import Plan
-from sagas.core.state import Operation, RunState
+from sagas.core.state import Operation, RunState, shallow_copy
 
 
 class Draft:
     def __init__(self, before: RunState, now: float) -> None:
         self.before = before
         self.now = now
-        self.run = copy(before)
-        self.run.progress = self.progress = copy(before.progress)
+        self.run = shallow_copy(before)
+        self.run.progress = self.progress = shallow_copy(before.progress)
         self.run.operations = before.operations.copy()
         self.notices: list[Notice] = []
         self.letters: list[Letter] = []
@@ -83,7 +81,8 @@ class Draft:
         policy = self.plan.policy(name)
         remote = policy.remote_lookup if work.lookup else policy.remote
         address = (self.run.id, self.plan.saga, name, work.lookup, work.number)
-        return [Message(*address, work.queue, policy.timeout, remote)]
+        batchable = policy.batchable and work.number == 1 and not work.lookup
+        return [Message(*address, work.queue, policy.timeout, remote, batchable)]
 
 
 def _counted(operation: Operation) -> set[str]:

@@ -1,5 +1,6 @@
 """The names that leave the engine. Providers and brokers hold them, so they never change."""
 
+from functools import lru_cache
 from hashlib import sha256
 from uuid import UUID, uuid5
 
@@ -24,5 +25,6 @@ def event_id(run_id: str, place: int | str) -> str:
     return str(uuid5(UUID(run_id), f"event/{place}"))
 
 
+@lru_cache(maxsize=4096)
 def task_name(saga: str, operation: str, lookup: bool = False) -> str:
     return f"sagas.{saga}.{handler_of(operation)}{RECONCILE if lookup else ''}"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from sagas.core.cached import cached_property
 
@@ -36,7 +37,16 @@ class Policy:
     max_in_flight: int = 0
     rate: tuple[int, float] | None = None
 
-    @property
+    @cached_property
+    def batchable(self) -> bool:
+        resendable = (
+            self.idempotent
+            and self.attempts > 1
+            and self.key_ttl >= 10 * (self.timeout + self.settle)
+        )
+        return resendable and not (self.atomic or self.remote or self.limited)
+
+    @cached_property
     def limited(self) -> bool:
         return bool(self.max_in_flight or self.rate)
 
@@ -152,14 +162,16 @@ class Plan:
         return replace(self, steps=tuple(steps), policies=policies)
 
 
+@lru_cache(maxsize=4096)
 def handler_of(operation: str) -> str:
-    return _INSTANCE.sub("", operation) if "[" in operation or ":" in operation else operation
+    return _INSTANCE.sub("", operation)
 
 
 def action_of(operation: str) -> str:
     return operation.removesuffix(COMPENSATE)
 
 
+@lru_cache(maxsize=4096)
 def step_of(operation: str) -> str:
     return action_of(handler_of(operation)).removesuffix(PREPARE)
 

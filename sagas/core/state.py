@@ -1,12 +1,21 @@
 """What is known about a run. Times are seconds since the epoch on the database's clock."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from math import inf
+from typing import TypeVar
 
 from sagas.core.plan import PREPARE, Plan, Subscription, handler_of, is_hook
+
+T = TypeVar("T")
+
+
+def shallow_copy(original: T) -> T:
+    """`copy.copy` takes six times as long, and every decision makes several."""
+    twin = object.__new__(type(original))
+    twin.__dict__ = original.__dict__.copy()
+    return twin
 
 
 class State(StrEnum):
@@ -177,9 +186,9 @@ class Operation:
     told_to_undo: bool = False
 
     def copy(self) -> "Operation":
-        twin = copy(self)
-        twin.attempts = [copy(attempt) for attempt in self.attempts]
-        twin.lookup = copy(self.lookup)
+        twin = shallow_copy(self)
+        twin.attempts = [shallow_copy(attempt) for attempt in self.attempts]
+        twin.lookup = self.lookup and shallow_copy(self.lookup)
         return twin
 
     def having(self, *standings: Standing) -> list[Attempt]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from secrets import randbits
@@ -17,24 +16,26 @@ from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.decide import decide
 from sagas.core.errors import NotFound, Refused
-from sagas.core.events import Effects, Event, Message
+from sagas.core.events import Effects, Event
 from sagas.core.plan import Plan, handler_of
 from sagas.core.state import RunState
 from sagas.definition.blueprint import Blueprint
 from sagas.runtime import gating, letters
+from sagas.runtime.dispatch import Dispatcher, Stamped
 from sagas.runtime.framework import Framework
 from sagas.runtime.leases import Lease
 from sagas.runtime.links import Committed, Link
 from sagas.runtime.logs import log_transitions
+from sagas.runtime.pace import Pace
 from sagas.runtime.publisher import Publisher
-from sagas.runtime.remote.commands import compose
 from sagas.runtime.settings import Settings, read_settings
 from sagas.runtime.stores import Store
 from sagas.store import schema
 from sagas.store.commits import Change
-from sagas.store.database import UNAVAILABLE, Database, Execute
+from sagas.store.database import Database, Execute
 from sagas.store.reads import Snapshot
 from sagas.store.records import PlanRecord
+from sagas.store.together import Together
 
 Decision = Callable[[RunState, float], tuple[RunState, Effects]]
 
@@ -53,6 +54,7 @@ def deciding(event: Event, saga: str | None = None) -> Decision:
 class Engine:
     """Reads nothing until it is used, so the app may be configured after `install`."""
 
+    _dispatcher: Dispatcher | None
     _publisher: Publisher | None
     _broadcaster: Publisher | None
     _lease: Lease | None
@@ -65,6 +67,7 @@ class Engine:
         self._plans: dict[Blueprint, PlanRecord] = {}
         self._deployed: dict[tuple[int, Blueprint], tuple[Plan, Plan]] = {}
         self._store: Store | None = None
+        self.pace = Pace()
         self._forget_threads()
         _engines.add(self)
 
@@ -198,34 +201,33 @@ class Engine:
 
         A claim that is forbidden is held back, unless there is another decision to make instead.
         """
-        store = self.store
+        store, shares = self.store, execute is None and not unsent
         while True:
-            before = known or self.load(run_id, execute)
+            before = known or (shares and self._load_together(run_id)) or self.load(run_id, execute)
             now = before.clock() if known else before.now
             run, effects = decision(before.run, now)
             if not effects and not known:
                 return before, effects
             if effects:
-                read_at, change, claim = (
-                    monotonic(),
-                    Change(run, effects, before.version, now),
-                    effects.claims,
-                )
-                try:
-                    if claim and claim.policy.limited:
-                        saved = gating.save_within_limits(self, change, claim)
-                    else:
-                        saved = store.commits.save([change], execute, bool(known), unsent)
-                except gating.HeldBack:
-                    return before, Effects()
-                if saved:
-                    return before.followed_by(run, saved[run_id], read_at), effects
+                read_at, claim = monotonic(), effects.claims
+                change = Change(run, effects, before.version, now, estimated=bool(known))
+                if claim and claim.policy.limited:
+                    try:
+                        at = gating.save_within_limits(self, change, claim).get(run_id)
+                    except gating.HeldBack:
+                        return before, Effects()
+                elif shares:
+                    at = self._save_together(change)
+                else:
+                    at = store.commits.save([change], execute, unsent).get(run_id)
+                if at is not None:
+                    return before.followed_by(run, at, read_at), effects
                 if claim and claim.task in store.gates.paused(execute):
                     if if_paused is None:
                         store.outbox.hold_back(claim.message_id, claim.task)
                         return before, Effects()
                     decision = if_paused
-            known = None
+            known, shares = None, False
 
     def announce(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
         """What follows a commit."""
@@ -242,18 +244,13 @@ class Engine:
         self.publish(messages, execute)
 
     def publish(
-        self, messages: Sequence[tuple[Message, float]], execute: Execute | None = None
+        self, messages: Sequence[Stamped], execute: Execute | None = None, alone: bool = False
     ) -> None:
-        commands: dict[str, str] = {}
-        if remote := [message for message, _ in messages if message.remote]:
-            with suppress(*UNAVAILABLE):
-                commands = compose(self, remote)
-        ready = [each for each in messages if not each[0].remote or each[0].id in commands]
-        lost = [each for each in remote if each.id not in commands]
-        lost += self.publisher.send(ready, commands) if ready else ()
-        if lost:
-            with suppress(*UNAVAILABLE):  # unmarked, they are still found, only later
-                self.store.outbox.mark_unsent([message.id for message in lost], execute)
+        """With `alone`, none goes in a batch."""
+        if messages:
+            with self._lock:
+                dispatcher = self._dispatcher = self._dispatcher or Dispatcher(self)
+            dispatcher.publish(messages, execute, alone)
 
     def _unchecked_store(self) -> Store:
         # Asked each time: a test runner moves the project to another database after start-up.
@@ -273,7 +270,11 @@ class Engine:
 
     def _forget_threads(self) -> None:
         self._lock = RLock()
-        self._publisher = self._broadcaster = self._lease = None
+        self._load_together = Together[str, Snapshot](lambda ids: self.store.reads.load_apart(ids))
+        self._save_together = Together[Change, float](
+            lambda each: self.store.commits.save_apart(each)
+        )
+        self._dispatcher = self._publisher = self._broadcaster = self._lease = None
 
 
 _engines: WeakSet[Engine] = WeakSet()

@@ -1,6 +1,7 @@
-"""Works off one message: claim, call, report, and go on in place while that is allowed."""
+"""One run in a worker's hands: claim, call, report, and go on in place while that is allowed."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -26,7 +27,7 @@ from sagas.store.reads import Snapshot
 IN_PLACE_SECONDS = 1  # then the queue's other messages get their turn
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Job:
     """A claim that this process holds."""
 
@@ -37,6 +38,15 @@ class Job:
     @property
     def lookup(self) -> bool:
         return not isinstance(self.claim, Attempt)
+
+    @property
+    def task(self) -> str:
+        return keys.task_name(self.snapshot.run.plan.saga, self.operation, self.lookup)
+
+
+def job_in(snapshot: Snapshot, token: str) -> Job | None:
+    found = held(snapshot.run, token)
+    return Job(snapshot, *found) if found else None
 
 
 def call_atomically(call: Call, atomic: Atomic, place: Parent, link: Link) -> Answer:
@@ -50,68 +60,135 @@ def call_atomically(call: Call, atomic: Atomic, place: Parent, link: Link) -> An
 
 
 class Delivery:
-    def __init__(
-        self, engine: Engine, host: Host, saga: str, run_id: str, time_limit: float | None
-    ) -> None:
-        self._engine, self._host, self._saga, self._run_id = engine, host, saga, run_id
+    """What one broker message allows: its time limit, its queue, and the claims made under it."""
+
+    def __init__(self, engine: Engine, host: Host, time_limit: float | None) -> None:
+        self.engine, self.host, self.queue = engine, host, ""
+        self._lease = engine.lease
         self._began = monotonic()
         self._time_limit = time_limit if host.kills_at_time_limit else None
         self._tokens: list[str] = []
-        self._queue = ""
-        self._children: list[Committed] = []
 
-    def take(self, operation: str, lookup: bool, number: int, sent_at: float) -> Job | None:
-        take = Take(operation, lookup, number, self._new_token(), self._engine.settings.lease)
+    def take(self, saga: str, run_id: str, operation: str, lookup: bool, number: int) -> Job | None:
+        take = Take(operation, lookup, number, self.new_token(), self.engine.settings.lease)
 
         def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
-            if run.plan.saga != self._saga:
+            if run.plan.saga != saga:
                 raise NotFound
             if (known := run.operations.get(operation)) and known.queued:
-                self._queue = known.queued.queue
+                self.queue = known.queued.queue
             return decide(run, take, now)
 
-        job = self._store(decision, None, Leftover(self._run_id, take.token))
-        if job:
-            self._engine.lease.reach(self._queue, min(sent_at, job.snapshot.now))
-        return job
+        return self.store(decision, None, Leftover(run_id, take.token))
 
     def perform(self, job: Job) -> tuple[Outcome, Job | None]:
         """Returns what came of the job, and the next one if the same commit claimed it."""
-        token = self._new_token()
+        token = self.new_token()
         try:
-            run, name = job.snapshot.run, job.operation
-            span = tracing.attempt(
-                keys.task_name(self._saga, name, job.lookup),
-                run.progress.trace,
-                run.id,
-                name,
-                job.claim.number,
-            )
-            with span as finish, self._engine.framework.around_handler():
-                answer, committed = self._call(job, token)
-                finish(answer)
+            answer, committed = self.call(job, token)
             if committed:
                 return answer.outcome, self._announce(*committed, token)
             report = ending(job.operation, job.claim, answer)
-            leftover = Leftover(
-                self._run_id,
-                token,
-                report if isinstance(report, Report) else None,
-                report if isinstance(report, Finding) else None,
+            decision = self.chained(report, token, self.may_run_in_place)
+            return answer.outcome, self.store(
+                decision, job.snapshot, leftover_of(job, report, token)
             )
-            return answer.outcome, self._store(self._chained(report, token), job.snapshot, leftover)
         finally:
-            self._engine.lease.release(job.claim.token)
+            self._lease.release(job.claim.token)
 
     def close(self) -> None:
-        for token in self._tokens:
-            self._engine.lease.release(token)
+        self._lease.release(*self._tokens)
+
+    def call(
+        self, job: Job, token: str = ""
+    ) -> tuple[Answer, tuple[Snapshot, list[Committed]] | None]:
+        """The answer, and the commit that holds it if the operation is atomic and done."""
+        run, task, framework = job.snapshot.run, job.task, self.engine.framework
+        call, committed = self._bind(job), None
+        if isinstance(call, Answer):
+            return call, None
+        began = monotonic()
+        with (
+            tracing.attempt(
+                task, run.progress.trace, run.id, job.operation, job.claim.number
+            ) as finish,
+            framework.around_handler(),
+        ):
+            if isinstance(job.claim, Attempt) and job.claim.atomic:
+                answer, committed = self._call_and_commit(call, job, token)
+            else:
+                answer = call(framework.finish)
+            finish(answer)
+        self.engine.pace.note(task, monotonic() - began)
+        if call.error:
+            log_error(f"run={run.id} step={job.operation} raised", call.error)
+        return answer, committed
+
+    def chained(
+        self, report: Report | Finding, token: str, may_claim: Callable[[Message], bool]
+    ) -> Decision:
+        """The report, and in the same commit the claim on what follows from it."""
+
+        def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
+            run, effects = decide(run, report, now)
+            if report.answer.outcome is not Outcome.HANDED_BACK:
+                for each in effects.send:
+                    if may_claim(each) and not run.plan.policy(each.operation).limited:
+                        run, claimed = decide(run, self.taking(each, token), now)
+                        return run, effects.then(claimed)
+            return run, effects
+
+        return decision
+
+    def taking(self, message: Message, token: str) -> Take:
+        lease = self.engine.settings.lease
+        return Take(message.operation, message.lookup, message.number, token, lease)
+
+    def may_run_in_place(self, message: Message) -> bool:
+        return (
+            message.queue == self.queue
+            and not message.remote
+            and message.task in self.engine.app.tasks
+            and message.task not in self.host.rate_limited
+            and monotonic() - self._began < IN_PLACE_SECONDS
+            and self._fits(message.timeout)
+            and not self.host.stopping
+        )
+
+    def store(self, decision: Decision, known: Snapshot | None, leftover: Leftover) -> Job | None:
+        """Outlasts the database. Deciding again on a fresh read settles an uncertain commit."""
+        pause, report = 0.05, leftover.report or leftover.finding
+        plain = deciding(report) if report else None
+        try:
+            while True:
+                try:
+                    snapshot, effects = self.engine.commit(
+                        leftover.run_id, decision, known, if_paused=plain
+                    )
+                    break
+                except UNAVAILABLE as error:
+                    if pause == 0.05:
+                        kind = type(error).__name__
+                        logger.warning("run=%s waits for the database (%s)", leftover.run_id, kind)
+                if not self._fits(0):
+                    raise SoftTimeLimitExceeded
+                time.sleep(pause)
+                known, pause = None, min(2 * pause, 1)
+        except SoftTimeLimitExceeded:
+            self.host.leave(leftover)  # this process is about to be ended; its parent is not
+            return None
+        return self._announce(
+            snapshot, [Committed(snapshot.run, effects, snapshot.now)], leftover.token
+        )
+
+    def new_token(self) -> str:
+        self._tokens.append(token := self._lease.hold())
+        return token
 
     def _bind(self, job: Job) -> Call | Answer:
-        engine, snapshot, claim = self._engine, job.snapshot, job.claim
+        engine, snapshot, claim = self.engine, job.snapshot, job.claim
         try:
-            saga = engine.sagas[self._saga]
-            storage = engine.settings.storage
+            saga, storage = engine.sagas[snapshot.run.plan.saga], engine.settings.storage
             call = bound_call(saga, storage, snapshot.run, snapshot.input, job.operation, claim)
         except Exception as error:
             return Answer(Outcome.UNBOUND, describe(error))
@@ -121,106 +198,45 @@ class Delivery:
         given_up = isinstance(claim, Attempt) and claim.standing is not Standing.RUNNING
         return call if in_time and not given_up else Answer(Outcome.HANDED_BACK)
 
-    def _call(self, job: Job, token: str) -> tuple[Answer, tuple[Snapshot, Effects] | None]:
-        """The answer, and the commit that holds it if the operation is atomic and done."""
-        call, framework = self._bind(job), self._engine.framework
-        if isinstance(call, Answer):
-            return call, None
+    def _call_and_commit(
+        self, call: Call, job: Job, token: str
+    ) -> tuple[Answer, tuple[Snapshot, list[Committed]] | None]:
+        engine, run_id = self.engine, job.snapshot.run.id
         try:
-            if not (isinstance(job.claim, Attempt) and job.claim.atomic):
-                return call(framework.finish), None
-            try:
-                with framework.atomic(self._engine) as atomic:
-                    inside = Inside(self._engine, atomic.execute)
-                    answer = call_atomically(
-                        call, atomic, Parent(self._run_id, job.operation), inside
-                    )
-                    if answer.outcome is not Outcome.DONE:
-                        raise RollBack
-                    report = ending(job.operation, job.claim, answer)
-                    committed = self._engine.commit(
-                        self._run_id,
-                        self._chained(report, token),
-                        job.snapshot,
-                        atomic.execute,
-                        if_paused=deciding(report),
-                    )
-                self._children = inside.committed
-                return answer, committed
-            except RollBack:
-                return answer, None
-            except Exception as error:
-                log_error(f"run={self._run_id} step={job.operation} could not commit", error)
-                # If the commit went through after all, this second report is ignored.
-                return Answer(Outcome.TRY_AGAIN, describe(error)), None
-        finally:
-            if call.error:
-                log_error(f"run={self._run_id} step={job.operation} raised", call.error)
-
-    def _chained(self, report: Report | Finding, token: str) -> Decision:
-        """The report, and in the same commit the claim on what follows from it."""
-
-        def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
-            run, effects = decide(run, report, now)
-            if report.answer.outcome is not Outcome.HANDED_BACK:
-                for each in filter(self._may_run_in_place, effects.send):
-                    if run.plan.policy(each.operation).limited:
-                        continue
-                    lease = self._engine.settings.lease
-                    take = Take(each.operation, each.lookup, each.number, token, lease)
-                    run, claimed = decide(run, take, now)
-                    return run, effects.then(claimed)
-            return run, effects
-
-        return decision
-
-    def _may_run_in_place(self, message: Message) -> bool:
-        return (
-            message.queue == self._queue
-            and not message.remote
-            and message.task in self._engine.app.tasks
-            and message.task not in self._host.rate_limited
-            and monotonic() - self._began < IN_PLACE_SECONDS
-            and self._fits(message.timeout)
-            and not self._host.stopping
+            with engine.framework.atomic(engine) as atomic:
+                inside = Inside(engine, atomic.execute)
+                answer = call_atomically(call, atomic, Parent(run_id, job.operation), inside)
+                if answer.outcome is not Outcome.DONE:
+                    raise RollBack
+                report = ending(job.operation, job.claim, answer)
+                decision = self.chained(report, token, self.may_run_in_place)
+                snapshot, effects = engine.commit(
+                    run_id, decision, job.snapshot, atomic.execute, if_paused=deciding(report)
+                )
+        except RollBack:
+            return answer, None
+        except Exception as error:
+            log_error(f"run={run_id} step={job.operation} could not commit", error)
+            # If the commit went through after all, this second report is ignored.
+            return Answer(Outcome.TRY_AGAIN, describe(error)), None
+        return answer, (
+            snapshot,
+            [Committed(snapshot.run, effects, snapshot.now), *inside.committed],
         )
 
     def _fits(self, seconds: float) -> bool:
         return self._time_limit is None or monotonic() - self._began + seconds < self._time_limit
 
-    def _store(self, decision: Decision, known: Snapshot | None, leftover: Leftover) -> Job | None:
-        """Outlasts the database. Deciding again on a fresh read settles an uncertain commit."""
-        pause, report = 0.05, leftover.report or leftover.finding
-        plain = deciding(report) if report else None
-        try:
-            while True:
-                try:
-                    committed = self._engine.commit(self._run_id, decision, known, if_paused=plain)
-                    break
-                except UNAVAILABLE as error:
-                    if pause == 0.05:
-                        logger.warning(
-                            "run=%s waits for the database (%s)", self._run_id, type(error).__name__
-                        )
-                if not self._fits(0):
-                    raise SoftTimeLimitExceeded
-                time.sleep(pause)
-                known, pause = None, min(2 * pause, 1)
-        except SoftTimeLimitExceeded:
-            self._host.leave(leftover)  # this process is about to be ended; its parent is not
-            return None
-        return self._announce(*committed, leftover.token)
-
-    def _announce(self, snapshot: Snapshot, effects: Effects, token: str) -> Job | None:
+    def _announce(self, snapshot: Snapshot, committed: list[Committed], token: str) -> Job | None:
         with suppress(SoftTimeLimitExceeded):
-            children, self._children = self._children, []
-            self._engine.announce([Committed(snapshot.run, effects, snapshot.now), *children])
-        found = held(snapshot.run, token)
-        return Job(snapshot, *found) if found else None
+            self.engine.announce(committed)
+        return job_in(snapshot, token)
 
-    def _new_token(self) -> str:
-        self._tokens.append(self._engine.lease.hold())
-        return self._tokens[-1]
+
+def leftover_of(job: Job, report: Report | Finding, token: str) -> Leftover:
+    if isinstance(report, Report):
+        return Leftover(job.snapshot.run.id, token, report=report)
+    return Leftover(job.snapshot.run.id, token, finding=report)
 
 
 def store_leftover(engine: Engine, leftover: Leftover) -> None:

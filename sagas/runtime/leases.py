@@ -38,9 +38,9 @@ class Lease:
             self._claims.add(token)
         return token
 
-    def release(self, token: str) -> None:
+    def release(self, *tokens: str) -> None:
         with self._lock:
-            self._claims.discard(token)
+            self._claims.difference_update(tokens)
 
     def reach(self, queue: str, sent_at: float) -> None:
         """Notes how far a queue has been worked off, which shows up the messages that it lost."""

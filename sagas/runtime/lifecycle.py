@@ -1,6 +1,7 @@
 """Publishes `<Saga>Completed` and `<Saga>Failed` from the outbox to a topic exchange."""
 
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -22,13 +23,16 @@ def publish_some(engine: Engine) -> int:
     runs = {each.run.id: each for each in engine.store.reads.load(with_data)}
     for start in range(0, len(notices), CHUNK):
         chunk = notices[start : start + CHUNK]
-        events = [
-            (f"{each.saga}.{each.state}", each.id, _envelope(each, runs.get(each.run_id)))
-            for each in chunk
-        ]
-        engine.broadcaster.broadcast(engine.settings.events_exchange, events)
+        engine.broadcaster.broadcast(engine.settings.events_exchange, partial(_events, chunk, runs))
         outbox.drop([each.id for each in chunk])
     return len(notices)
+
+
+def _events(notices: list[Notice], runs: dict[str, Snapshot]) -> list[tuple[str, str, str]]:
+    return [
+        (f"{each.saga}.{each.state}", each.id, _envelope(each, runs.get(each.run_id)))
+        for each in notices
+    ]
 
 
 def _envelope(notice: Notice, snapshot: Snapshot | None) -> str:

@@ -6,12 +6,13 @@ Publishing is best effort: the outbox has every message, and the sweeper sends w
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from celery import Celery
 from kombu import Connection, Exchange, Producer, Queue
@@ -19,6 +20,7 @@ from kombu import Connection, Exchange, Producer, Queue
 from sagas.core.events import Message
 from sagas.runtime.logs import logger
 from sagas.runtime.remote.envelopes import COMMAND
+from sagas.store.records import MESSAGES
 
 T = TypeVar("T")
 
@@ -29,8 +31,13 @@ CHUNK = 100
 SOFT_LIMIT_MARGIN = 5
 HARD_LIMIT_MARGIN = 8
 REMOTE_MARGIN = 20  # to ask for the claim, and for the receipt of the report
+BATCH_TASK, BATCH_BODY = "sagas.batch", "sagas_batch"
 SENT_AT = "sagas_sent_at"
 AS_JSON = {"content_type": "application/json", "content_encoding": "utf-8"}
+
+
+# One broker message: for one attempt or for a batch, and the time of its commit.
+Parcel = tuple[list[Message], float]
 
 
 class BrokerUnavailable(Exception):
@@ -47,15 +54,13 @@ class Publisher:
         self._failing = False
         Thread(target=self._serve, name="sagas-publisher", daemon=True).start()
 
-    def send(
-        self, messages: Sequence[tuple[Message, float]], commands: Mapping[str, str]
-    ) -> list[Message]:
-        """Takes messages with the time of their commit. Returns those that may not have gone."""
-        for start in range(0, len(messages), CHUNK):
+    def send(self, parcels: Sequence[Parcel], commands: Mapping[str, str]) -> list[Message]:
+        """Returns the messages that may not have gone."""
+        for start in range(0, len(parcels), CHUNK):
             try:
-                self._call(partial(self._publish, messages[start : start + CHUNK], commands))
+                self._call(partial(self._publish, parcels[start : start + CHUNK], commands))
             except BrokerUnavailable:
-                return [message for message, _ in messages[start:]]
+                return [message for messages, _ in parcels[start:] for message in messages]
         return []
 
     def backlog(self, queue: str) -> int:
@@ -73,44 +78,60 @@ class Publisher:
         with suppress(BrokerUnavailable):
             self._submit(publish)
 
-    def broadcast(self, exchange: str, events: Sequence[tuple[str, str, str]]) -> None:
+    def broadcast(
+        self, exchange: str, events: Callable[[], Sequence[tuple[str, str, str]]]
+    ) -> None:
         """Takes each event's routing key, id and JSON. Raises unless the broker has them all."""
         topic = Exchange(exchange, "topic")
 
         def publish(producer: Producer) -> None:
-            for key, event_id, body in events:
+            bindings = getattr(producer.channel, "get_table", None)
+            if bindings and not bindings(
+                exchange
+            ):  # as on Redis, where the sender does the routing
+                return
+            for key, event_id, body in events():
                 options = {"exchange": topic, "declare": [topic], "message_id": event_id}
                 producer.publish(body, key, **AS_JSON, **options)
 
         self._call(publish)
 
     def _publish(
-        self,
-        messages: Sequence[tuple[Message, float]],
-        commands: Mapping[str, str],
-        producer: Producer,
+        self, parcels: Sequence[Parcel], commands: Mapping[str, str], producer: Producer
     ) -> None:
         amqp = self._app.amqp
-        for message, sent_at in messages:
-            name = message.remote or message.task
-            limit = message.timeout + (REMOTE_MARGIN if message.remote else 0)
-            # No `expires`: an expired id is dropped as revoked when it is sent again.
-            task = amqp.as_task_v2(
-                message.id,
-                name,
-                (message.run_id, message.operation, message.number),
-                root_id=message.run_id,
-                soft_time_limit=limit + SOFT_LIMIT_MARGIN,
-                time_limit=limit + HARD_LIMIT_MARGIN,
-                create_sent_event=self._app.conf.task_send_sent_event,
-                ignore_result=True,
-            )
-            task.headers[SENT_AT] = repr(sent_at)
-            if message.remote:
-                task.body[2][COMMAND] = commands[message.id]
-            options = amqp.router.route({"queue": self._queue(message.queue)}, name)
-            options |= {"serializer": "json", "retry": False}
-            amqp.send_task_message(producer, name, task, **options)
+        with producer.batch() if len(parcels) > 1 else nullcontext():
+            for messages, sent_at in parcels:
+                first = messages[0]
+                name, task_id, root_id = first.remote or first.task, first.id, first.run_id
+                args: tuple[object, ...] = (first.run_id, first.operation, first.number)
+                hidden = {COMMAND: commands[first.id]} if first.remote else {}
+                if len(messages) > 1:
+                    name, args, hidden = (
+                        BATCH_TASK,
+                        (first.task,),
+                        {BATCH_BODY: MESSAGES.dump(messages)},
+                    )
+                    task_id = root_id = str(uuid4())
+                limit = first.timeout + (REMOTE_MARGIN if first.remote else 0)
+                # No `expires`: an expired id is dropped as revoked when it is sent again.
+                task = amqp.as_task_v2(
+                    task_id,
+                    name,
+                    args,
+                    root_id=root_id,
+                    soft_time_limit=limit + SOFT_LIMIT_MARGIN,
+                    time_limit=limit + HARD_LIMIT_MARGIN,
+                    create_sent_event=self._app.conf.task_send_sent_event,
+                    ignore_result=True,
+                    argsrepr=repr(args),
+                    kwargsrepr="{}",
+                )
+                task.headers[SENT_AT] = repr(sent_at)
+                task.body[2].update(hidden)
+                options = amqp.router.route({"queue": self._queue(first.queue)}, name)
+                options |= {"serializer": "json", "retry": False}
+                amqp.send_task_message(producer, name, task, **options)
 
     def _queue(self, name: str) -> Queue:
         # Not added to the app's own, or its workers would read another service's queue.

@@ -1,4 +1,4 @@
-"""One OpenTelemetry trace for each run, in a process that has imported OpenTelemetry."""
+"""One OpenTelemetry trace for each run, in a process that has set up OpenTelemetry."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -12,7 +12,8 @@ _UNTRACED = nullcontext(lambda answer: None)
 
 
 def in_use() -> bool:
-    return "opentelemetry.trace" in sys.modules
+    trace = sys.modules.get("opentelemetry.trace")
+    return bool(trace and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider))
 
 
 @contextmanager

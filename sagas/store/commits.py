@@ -31,7 +31,7 @@ from sqlalchemy import (
 from sagas.core.events import Effects
 from sagas.core.state import RunState
 from sagas.store import records
-from sagas.store.database import Database, Execute, as_rows, executing, storable
+from sagas.store.database import Database, Execute, as_rows, executing, id_rows, storable
 from sagas.store.outbox import NOTICES, letter_row
 from sagas.store.records import PlanRecord
 from sagas.store.tables import gates, history, messages, operations, plans, runs
@@ -48,6 +48,7 @@ class Change:
     effects: Effects
     version: int  # that the decision was made on; 0 for a new run
     now: float
+    estimated: bool = False  # `now` was not read from the database
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Commits:
         self._database, self._dialect = database, database.dialect
         self._resend_after = resend_after
         self._create = self._statements(self._insert_runs(), self._insert_plan())
-        self._save = self._statements(self._update_runs())
+        self._save = self._statements(self._update_runs(several=False))
+        self._save_several = self._statements(self._update_runs(several=True))
 
     def create(
         self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute, unsent: bool
@@ -82,13 +84,22 @@ class Commits:
         self,
         changes: Sequence[Change],
         execute: Execute | None = None,
-        estimated: bool = False,
         unsent: bool = False,
     ) -> dict[str, float]:
-        """Returns the time for each run that nobody else had changed, nor paused its claim."""
+        """Returns the time for each run that nobody else had changed, nor paused its claim.
+
+        Of several, one whose row is locked is passed over, so that it holds up no other.
+        """
         values = as_rows(runs=[_run_row(change) for change in changes])
-        values["clock_error"] = MAX_CLOCK_ERROR if estimated else 1e12
-        return self._write(self._save, values, changes, execute, unsent)
+        values |= id_rows(change.run.id for change in changes)
+        statements = self._save if len(changes) == 1 else self._save_several
+        return self._write(statements, values, changes, execute, unsent)
+
+    def save_apart(self, changes: list[Change]) -> list[float | None]:
+        """For changes that know nothing of each other, so that two may be to one run."""
+        firsts = {change.run.id: change for change in reversed(changes)}
+        saved = self.save(list(firsts.values()))
+        return [saved.get(each.run.id) if firsts[each.run.id] is each else None for each in changes]
 
     def _write(
         self,
@@ -123,7 +134,7 @@ class Commits:
         if not chained:
             return {"runs": first, **rest}
         writes = (statement.cte(f"write_{name}") for name, statement in rest.items())
-        return {"runs": select(written).add_cte(*writes)}
+        return {"runs": self._database.hot(select(written).add_cte(*writes))}
 
     def _run_rows(self, **more: Any) -> FromClause:
         return self._dialect.rows(
@@ -170,12 +181,24 @@ class Commits:
         values = {"id": bindparam("plan", type_=Text), "body": bindparam("plan_body", type_=Text)}
         return self._insert(plans, values, ~exists().where(plans.c.id == values["id"]))
 
-    def _update_runs(self) -> Any:
-        new, clock = self._run_rows(version=Integer, now=Double, claims=Text).c, self._dialect.clock
+    def _update_runs(self, several: bool) -> Any:
+        new, clock = (
+            self._run_rows(version=Integer, now=Double, claims=Text, clock_error=Double).c,
+            self._dialect.clock,
+        )
+        ids = select(self._dialect.rows("ids", id=Text))
+        if several:
+            free = runs.alias("free").c.id
+            ids = (
+                select(free)
+                .where(self._dialect.among(free, ids))
+                .with_for_update(skip_locked=True, key_share=True)
+            )
         return (
             update(runs)
             .where(runs.c.id == new.id, runs.c.version == new.version)
-            .where(func.abs(clock - new.now) < bindparam("clock_error", type_=Double))
+            .where(self._dialect.among(runs.c.id, ids))
+            .where(func.abs(clock - new.now) < new.clock_error)
             .where(~exists().where(gates.c.task == new.claims, gates.c.paused.is_not(None)))
             .values(
                 state=new.state,
@@ -189,7 +212,11 @@ class Commits:
         )
 
     def _carried(self, written: FromClause) -> dict[str, Any]:
-        rows, clock, ids = self._dialect.rows, self._dialect.clock, select(written.c.id)
+        rows, clock = self._dialect.rows, self._dialect.clock
+
+        def is_written(run_id: Any) -> Any:
+            # With IS TRUE the ids are hashed. A join, planned for one row, would be quadratic.
+            return run_id.in_(select(written.c.id)).is_(true())
 
         changed = rows(
             "changed",
@@ -200,7 +227,7 @@ class Commits:
             body=Text,
             result=Text,
         ).c
-        upsert = self._insert(operations, dict(changed), changed.run_id.in_(ids))
+        upsert = self._insert(operations, dict(changed), is_written(changed.run_id))
         noted = rows("noted", run_id=Text, version=Integer, entries=Text).c
         withdrawn = rows("withdrawn", run_id=Text, id=Text).c
         sent = rows("sent", run_id=Text, id=Text, queue=Text, body=Text).c
@@ -217,11 +244,15 @@ class Commits:
                 index_elements=operations.primary_key.columns,
                 set_={name: upsert.excluded[name] for name in ("live_item", "body", "result")},
             ),
-            "noted": self._insert(history, {**noted, "at": clock}, noted.run_id.in_(ids)),
+            "noted": self._insert(history, {**noted, "at": clock}, is_written(noted.run_id)),
             "withdrawn": delete(messages).where(
-                messages.c.id.in_(select(withdrawn.id).where(withdrawn.run_id.in_(ids)))
+                self._dialect.among(
+                    messages.c.id, select(withdrawn.id).where(is_written(withdrawn.run_id))
+                )
             ),
-            "sent": self._insert(messages, message, sent.run_id.in_(ids)).on_conflict_do_nothing(),
+            "sent": self._insert(
+                messages, message, is_written(sent.run_id)
+            ).on_conflict_do_nothing(),
         }
 
     def _insert(self, table: FromClause, values: dict[str, Any], condition: Any) -> Any:
@@ -239,6 +270,7 @@ def _run_row(change: Change) -> dict[str, Any]:
         "id": run.id,
         "version": change.version,
         "now": change.now,
+        "clock_error": MAX_CLOCK_ERROR if change.estimated else 1e12,
         "claims": change.effects.claims and change.effects.claims.task,
         "state": run.state,
         "progress": records.PROGRESS.dump(run.progress),

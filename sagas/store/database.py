@@ -17,6 +17,7 @@ from sqlalchemy import URL, Connection, Executable, QueuePool, create_engine, ex
 from sagas.core.errors import ConfigurationError
 from sagas.store.dialects import Dialect, Postgres, Sqlite
 from sagas.store.dialects import Execute as Execute
+from sagas.store.prepared import Prepared
 
 T = TypeVar("T")
 
@@ -77,7 +78,12 @@ class Database:
             "pool_use_lifo": True,
         }
         self._statements = create_engine(
-            self.url, isolation_level="AUTOCOMMIT", pool_size=10, max_overflow=0, **options
+            self.url,
+            isolation_level="AUTOCOMMIT",
+            pool_size=10,
+            max_overflow=0,
+            pool_reset_on_return=None,
+            **options,
         )
         # Apart, so that slow atomic operations cannot keep a lease from being renewed.
         self._transactions = create_engine(
@@ -87,7 +93,16 @@ class Database:
             pool_pre_ping=True,
             **options,
         )
+        self._prepared = (
+            Prepared(self._statements) if self.url.get_driver_name() == "psycopg" else None
+        )
         _databases.add(self)
+
+    def hot(self, statement: T) -> T:
+        """Marks a statement that every run repeats. It must not depend on the tables' sizes."""
+        if self._prepared:
+            self._prepared.add(statement)
+        return statement
 
     def __str__(self) -> str:
         return self.url.set(drivername=self.dialect.name, query={}).render_as_string()
@@ -106,6 +121,8 @@ class Database:
                 return work(connection)
 
     def execute(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
+        if self._prepared and (rows := self._prepared.run(statement, values)) is not None:
+            return rows
         return self.run(lambda connection: executing(connection)(statement, values))
 
     @contextmanager
@@ -152,7 +169,7 @@ def _for_postgres(url: URL) -> tuple[URL, dict[str, Any]]:
     # A Django project that stays on psycopg2 has to uninstall psycopg 3.
     if not find_spec("psycopg"):
         return url.set(drivername="postgresql+psycopg2"), arguments
-    # PgBouncer in transaction mode cannot carry prepared statements.
+    # Nothing is prepared until the connection is known not to go through PgBouncer.
     return url.set(drivername="postgresql+psycopg"), {**arguments, "prepare_threshold": None}
 
 

@@ -13,6 +13,7 @@ from sqlalchemy import (
     Integer,
     Subquery,
     Text,
+    any_,
     bindparam,
     cast,
     column,
@@ -45,6 +46,10 @@ class Dialect(ABC):
     def rows(self, parameter: str, **columns: Any) -> Subquery:
         """A table made of a JSON list of objects, so that one statement serves any number."""
 
+    def among(self, column: Any, values: Any) -> Any:
+        """As IN, where the plan must look the values up in the column's index."""
+        return column.in_(values)
+
     @abstractmethod
     def identity(self, execute: Execute) -> Sequence[object]:
         """Equal for two connections to one database, whatever their URLs."""
@@ -74,6 +79,9 @@ class Postgres(Dialect):
         # The planner would otherwise expect 100 rows, and scan a table to find one.
         count = bindparam(f"{parameter}_count", type_=Integer)
         return select(typed.render_derived(with_types=True)).limit(count).subquery()
+
+    def among(self, column: Any, values: Any) -> Any:
+        return column == any_(func.array(values.correlate(None).scalar_subquery()))
 
     def identity(self, execute: Execute) -> Sequence[object]:
         query = (

@@ -84,13 +84,16 @@ class Reads:
         itself = select(runs.c.id, null().label("name"), runs.c.progress, short(runs.c.input))
         row = operations.c
         parts = select(row.run_id, row.name, row.body, short(row.result))
-        padded = parts.add_columns(*(null() for _ in (*own, *own_times))).where(row.run_id.in_(ids))
+        padded = parts.add_columns(*(null() for _ in (*own, *own_times))).where(
+            dialect.among(row.run_id, ids)
+        )
         # One statement sees one moment, and a union does not repeat the input for each operation.
         self._load: Any = union_all(
-            itself.add_columns(*own, *own_times).where(runs.c.id.in_(ids)),
+            itself.add_columns(*own, *own_times).where(dialect.among(runs.c.id, ids)),
             padded.where(row.item == false()),
             padded.where(row.live_item == true()),
         )
+        database.hot(self._load)
         of_run = row.run_id == bindparam("run", type_=Text)
         self._all_items = select(row.name, row.body, row.result).where(of_run, row.item == true())
         self._items = self._all_items.where(row.name.in_(ids))
@@ -102,7 +105,7 @@ class Reads:
             runs.c.saga == bindparam("saga_name"),
             runs.c.key.in_(select(dialect.rows("keys", key=Text))),
         )
-        self._state = select(runs.c.state).where(runs.c.id == bindparam("run_id"))
+        self._state = database.hot(select(runs.c.state).where(runs.c.id == bindparam("run_id")))
         self._between = select(runs.c.id).where(
             runs.c.id > bindparam("low", type_=Text), runs.c.id < bindparam("high", type_=Text)
         )
@@ -134,6 +137,10 @@ class Reads:
                     body, result and self._whole(run, name, result, execute)
                 )
         return list(snapshots.values())
+
+    def load_apart(self, ids: list[str]) -> list[Snapshot | None]:
+        found = {each.run.id: each for each in self.load(list(set(ids)))}
+        return [found.get(run_id) for run_id in ids]
 
     def take_due(self, most: int, seconds: float) -> list[str]:
         """Runs whose time has come. Other sweepers pass over them for `seconds`."""

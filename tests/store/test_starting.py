@@ -129,7 +129,7 @@ def test_a_decision_on_an_old_version_or_a_wrong_clock_stores_nothing(cluster):
     cancelled = decide(seen.run, Cancel(), seen.now)
     save = engine.store.commits.save
     assert save([Change(*cancelled, seen.version - 1, seen.now)]) == {}
-    assert save([Change(*cancelled, seen.version, seen.now - 5)], estimated=True) == {}
+    assert save([Change(*cancelled, seen.version, seen.now - 5, estimated=True)]) == {}
     assert (rows(cluster), run.status().state) == (before, "started")
     assert list(save([Change(*cancelled, seen.version, seen.now)])) == [run.id]
     assert (

@@ -9,7 +9,7 @@ from glob import glob
 from pathlib import Path
 from secrets import token_hex
 
-import kombu
+import kombu.exceptions
 import psycopg
 import pytest
 import redis
@@ -111,6 +111,10 @@ class Postgres(Server):
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return self.url(name)
+
+    def drop_database(self, url):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
 
 class PgBouncer(Server):

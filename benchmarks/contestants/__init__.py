@@ -1,0 +1,84 @@
+"""Each is a program that reads its work from BENCH, and prints what it measured as JSON."""
+
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from itertools import count
+from types import SimpleNamespace
+
+DEFAULTS = {"work": "empty", "runs": 1000, "latency": False}
+given = SimpleNamespace(**DEFAULTS | json.loads(os.environ.get("BENCH", "{}")))
+IO_SECONDS = 0.05
+WARM_UP = 100
+_keys = count()
+
+
+def option(name, default=None):
+    return getattr(given, name, default)
+
+
+def keys(number):
+    return [f"{os.getpid()}-{next(_keys)}" for _ in range(number)]
+
+
+def step():
+    if given.work == "io":
+        time.sleep(IO_SECONDS)
+
+
+def cpu_seconds():
+    """Of the whole machine: the caller, the workers, the database and the broker."""
+    with open("/proc/stat") as stat:
+        user, nice, system, _, _, irq, softirq = map(int, stat.readline().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def measure(run_all, run_one=None, more=dict):
+    """`run_all` and `run_one` take keys, and return when those runs have ended."""
+    run_all(keys(min(WARM_UP, given.runs)))
+    cpu, began, times = cpu_seconds(), time.monotonic(), []
+    if given.latency:
+        for key in keys(given.runs):
+            time.sleep(0.03)  # so that the system is idle again
+            began = time.monotonic()
+            run_one(key)
+            times.append(time.monotonic() - began)
+        result = {"value": 1000 * statistics.median(times)}
+    else:
+        run_all(keys(given.runs))
+        result = {"value": given.runs / (time.monotonic() - began)}
+    result["cpu"] = 1000 * (cpu_seconds() - cpu) / given.runs
+    print(json.dumps(result | more()), flush=True)
+
+
+def wait_until(condition, pause=0.01):
+    give_up = time.monotonic() + 900
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(pause)
+
+
+@contextmanager
+def running(*command, **options):
+    output = None if "BENCH_LOGS" in os.environ else subprocess.DEVNULL
+    process = subprocess.Popen(
+        list(map(str, command)), stdout=output, stderr=output, start_new_session=True, **options
+    )
+    try:
+        yield process
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def celery_worker(module, *more):
+    pool = option("pool", "prefork"), "-c", option("concurrency", 2)
+    quiet = ("--without-mingle", "--without-gossip", "--without-heartbeat")
+    return running(
+        sys.executable, "-m", "celery", "-A", module, "worker", "-P", *pool, *quiet, *more
+    )

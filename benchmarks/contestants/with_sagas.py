@@ -1,0 +1,53 @@
+from contextlib import ExitStack
+
+from sqlalchemy import text
+
+from benchmarks.contestants import celery_worker, measure, option, wait_until
+from benchmarks.contestants.saga_app import order
+from sagas.runtime import installation
+
+APP = "benchmarks.contestants.saga_app"
+OPEN = text(
+    "SELECT 1 FROM sagas_runs WHERE state IN ('started', 'pending', 'compensating') LIMIT 1"
+)
+FIELDS = {"text": "x" * option("bytes", 0), "items": list(range(option("items", 0)))}
+engine = installation.current()
+
+
+def sql(statement):
+    return engine.database.execute(text(statement), {})
+
+
+def start_all(keys):
+    if option("many"):
+        order.start_many({"key": key, **FIELDS} for key in keys)
+    else:
+        for key in keys:
+            order.start({"key": key, **FIELDS})
+
+
+def wait_for_all():
+    wait_until(lambda: not engine.database.execute(OPEN, {}))
+    assert not sql("SELECT 1 FROM sagas_runs WHERE state = 'manual_intervention' LIMIT 1")
+
+
+def run_all(keys):
+    start_all(keys)
+    wait_for_all()
+
+
+def run_one(key):
+    assert order.start({"key": key, **FIELDS}).wait().state == "completed"
+
+
+def workers():
+    stack = ExitStack()
+    for number in range(option("workers", 1)):
+        stack.enter_context(celery_worker(APP, "-n", f"worker{number}"))
+    return stack
+
+
+if __name__ == "__main__":
+    engine.migrate()
+    with workers():
+        measure(run_all, run_one)

@@ -1,0 +1,140 @@
+"""The comparisons. Each prints a table for docs/performance.md."""
+
+import statistics
+import subprocess
+import sys
+import timeit
+from tempfile import TemporaryDirectory
+
+from benchmarks.harness import ROUNDS, figure
+from tests.support.cluster import ROOT, clean_environment
+
+SOLO = {"pool": "solo", "workers": 2}
+
+
+def ours(**options):
+    return "with_sagas", options
+
+
+def dbos(**options):
+    return "with_dbos", options
+
+
+def throughput(bench):
+    bench.compare(
+        "Four empty steps",
+        "Runs/s",
+        {
+            "`start_many`, two solo workers": ours(runs=8000, many=True, **SOLO),
+            "`start_many`, prefork": ours(runs=8000, many=True),
+            "`start()`, prefork": ours(runs=5000),
+            "`start()`, steps not idempotent": ours(
+                runs=1500, idempotent=False, pool="threads", concurrency=16, workers=2
+            ),
+            "Restate": ("with_restate", {"runs": 8000, "concurrency": 256}),
+            "Celery chain": ("celery_chain", {"runs": 1500, "concurrency": 2}),
+            "DBOS, queue": dbos(runs=1200, concurrency=16),
+            "DBOS, in process": dbos(runs=1200, direct=True, concurrency=4),
+        },
+    )
+
+
+def latency(bench):
+    idle = {"latency": True, "runs": 100}
+    bench.compare(
+        "One run on an idle system",
+        "Median ms",
+        {
+            "celery-sagas, solo": ours(pool="solo", **idle),
+            "celery-sagas, prefork": ours(**idle),
+            "Restate": ("with_restate", idle),
+            "Celery chain": ("celery_chain", idle | {"pool": "solo"}),
+            "DBOS, in process": dbos(direct=True, **idle),
+        },
+    )
+
+
+def waiting_steps(bench):
+    bench.compare(
+        "Four steps of 50 ms, 200 in flight",
+        "Runs/s",
+        {
+            "celery-sagas, two workers of 100 threads": ours(
+                work="io", runs=2000, pool="threads", concurrency=100, workers=2
+            ),
+            "celery-sagas, one of 200": ours(work="io", runs=2000, pool="threads", concurrency=200),
+            "DBOS, queue": dbos(work="io", runs=1500, concurrency=200),
+        },
+    )
+
+
+def queue_per_step(bench):
+    bench.compare(
+        "A queue for each step",
+        "Runs/s",
+        {
+            "celery-sagas": ours(work="queues", runs=3000),
+            "celery-sagas, steps not idempotent": ours(work="queues", runs=500, idempotent=False),
+            "DBOS": dbos(work="queues", runs=200, concurrency=64, result_poll=0.5),
+        },
+    )
+
+
+def features(bench):
+    bench.compare(
+        "Four steps, prefork, `start()`",
+        "Runs/s",
+        {
+            "completes (4 operations)": ours(runs=3000),
+            "unwinds (7 operations)": ours(runs=3000, work="unwinds"),
+            "in a Django transaction": ("in_a_request", {"framework": "django", "runs": 1500}),
+            "in a Flask-SQLAlchemy transaction": (
+                "in_a_request",
+                {"framework": "flask", "runs": 1500},
+            ),
+            "as a flow": ours(runs=2000, work="flow"),
+            "remote steps": ours(runs=200, work="remote"),
+            "Flower's events on": ours(runs=1000, events=True),
+            "SQLite": ours(runs=1000, sqlite=True),
+            "100 KB of input, and from each step": ours(runs=300, bytes=100_000),
+        },
+    )
+
+
+def growth(bench):
+    print("\n| One run | Seconds | Log written, MB | Rows stored, MB |\n|---|---|---|---|")
+    for size, option in ((100, "steps"), (1000, "steps"), (1000, "items"), (10_000, "items")):
+        work = "each" if option == "items" else "empty"
+        rounds = [bench.once("one_long_run", work=work, **{option: size}) for _ in range(ROUNDS)]
+        took, log, rows = (
+            statistics.median(each[name] for each in rounds) for name in ("value", "log", "rows")
+        )
+        print(
+            f"| {size:,} {option} | {took:.2f} | {log / 1e6:.2f} | {rows / 1e6:.3f} |", flush=True
+        )
+
+
+def scale(bench):
+    found = bench.once("asleep", work="timer", steps=1, runs=100_000, many=True, **SOLO)
+    print(
+        f"\nA sweep: {figure(found['empty'])} ms, and {figure(found['asleep'])} ms with 100,000 asleep"
+    )
+    found = bench.once("at_scale", stored=1_000_000, runs=100_000, many=True, pool="solo")
+    print({name: figure(value) for name, value in found.items()}, flush=True)
+
+
+def tools(bench):
+    with TemporaryDirectory() as folder:
+
+        def run(*words):
+            env = clean_environment() | {"SHOP_DATA": folder}
+            command = [sys.executable, "-m", *words]
+            return subprocess.run(
+                command, cwd=ROOT, env=env, capture_output=True, text=True, check=True
+            ).stdout
+
+        run("sagas", "-A", "workers", "migrate")
+        times = timeit.repeat(lambda: run("sagas", "-A", "workers", "list"), number=1, repeat=5)
+        print(f"\n`sagas list`: {statistics.median(times):.2f} s")
+        lines = run("tests.kit.explore_shop", "local").splitlines()
+        print(f"`explore`, the order saga, two faults: {lines[0].partition(':')[0]} in {lines[-1]}")

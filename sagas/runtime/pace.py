@@ -1,0 +1,16 @@
+"""How long each task's handler takes in this process, and so how many to take at once."""
+
+MAX_BATCH = 64
+ROUND = 0.03  # seconds of handlers between two commits of a batch
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+
+    def note(self, task: str, seconds: float) -> None:
+        self._seconds[task] = 0.8 * self._seconds.get(task, seconds) + 0.2 * seconds
+
+    def batch_size(self, task: str) -> int:
+        """A task that has not run here yet is taken to be quick."""
+        return max(1, int(ROUND / max(ROUND / MAX_BATCH, self._seconds.get(task, 0))))

@@ -1,0 +1,63 @@
+"""The few statements that every run repeats, prepared once per connection and sent to psycopg as
+they are. Planning one costs PostgreSQL several times as much as running it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Engine, event
+
+_CURSOR = "sagas_cursor"
+# A plan is kept for good, so it must suit a large table even if it is made for an empty one.
+_SETTINGS = "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off"
+
+
+class Prepared:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._statements: dict[object, tuple[bytes, list[tuple[str, Any]]] | None] = {}
+        event.listen(engine, "connect", _set_up)
+
+    def add(self, statement: object) -> None:
+        self._statements[statement] = None
+
+    def run(self, statement: Any, values: Mapping[str, Any]) -> Sequence[Any] | None:
+        """None where the caller must take the usual way, which also deals with any error."""
+        if statement not in self._statements:
+            return None
+        sql, parameters = self._statements[statement] or self._compile(statement)
+        connection = None
+        try:
+            connection = self._engine.raw_connection()
+            cursor, is_direct = connection.info[_CURSOR]
+            given = [values.get(name, default) for name, default in parameters]
+            cursor.execute(sql, given, prepare=is_direct)
+            rows: Sequence[Any] = cursor.fetchall() if cursor.pgresult.nfields else ()
+            return rows
+        except BaseException as error:
+            if connection:
+                connection.invalidate()
+            if not isinstance(error, self._engine.dialect.loaded_dbapi.Error):
+                raise
+            return None
+        finally:
+            if connection:
+                connection.close()
+
+    def _compile(self, statement: Any) -> tuple[bytes, list[tuple[str, Any]]]:
+        dialect: Any = type(self._engine.dialect)
+        compiled = statement.compile(dialect=dialect(paramstyle="numeric_dollar"))
+        parameters = [(name, compiled.binds[name].value) for name in compiled.positiontup]
+        self._statements[statement] = found = compiled.string.encode(), parameters
+        return found
+
+
+def _set_up(connection: Any, record: Any) -> None:
+    from psycopg import RawCursor
+
+    # A pooler such as PgBouncer announces a process id of its own, and cannot keep session state.
+    connection.autocommit = True
+    [pid] = connection.execute("SELECT pg_backend_pid()").fetchone()
+    if is_direct := pid == connection.info.backend_pid:
+        connection.prepare_threshold = 2**31  # only those that ask
+        connection.execute(_SETTINGS)
+    record.info[_CURSOR] = RawCursor(connection), is_direct
