@@ -5,9 +5,11 @@ import os
 import statistics
 import subprocess
 import sys
+from contextlib import ExitStack
 
 from tests.support.cluster import ROOT, clean_environment
 from tests.support.processes import free_port
+from tests.support.servers import PgBouncer
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 PEERS = ROOT / ".venv/peers/bin/python"
@@ -28,31 +30,33 @@ class Bench:
         url = places["database"]
         if options.pop("sqlite", False):
             places["database"] = f"sqlite:///{self.redis.folder}/{url.rpartition('/')[2]}.sqlite3"
+        stack = ExitStack()
+        if options.pop("pgbouncer", False):
+            places["database"] = stack.enter_context(PgBouncer(self.postgres)).in_front_of(url)
         python = PEERS if program in ("with_dbos", "with_restate") else sys.executable
         env = clean_environment() | {"BENCH": json.dumps(places | options)}
-        output = subprocess.check_output(
-            [python, "-m", f"benchmarks.contestants.{program}"], cwd=ROOT, env=env
-        )
+        with stack:
+            command = [python, "-m", f"benchmarks.contestants.{program}"]
+            output = subprocess.check_output(command, cwd=ROOT, env=env)
         self.postgres.drop_database(url)
         return json.loads(output.splitlines()[-1])
 
     def compare(self, title, unit, contestants):
-        """Prints a table, and returns each contestant's median."""
         results = {name: [] for name in contestants}
         for _ in range(ROUNDS):
             for name, (program, options) in contestants.items():
                 results[name].append(self.once(program, **options))
-        print(f"\n| {title} | {unit} | Range | CPU ms each |\n|---|---|---|---|")
-        medians = {}
+        print(f"\n| {title} | {unit} | Range | CPU ms | Of it PostgreSQL |\n|---|---|---|---|---|")
         for name, rounds in results.items():
-            values = [each["value"] for each in rounds]
-            medians[name], cpu = (
-                statistics.median(values),
-                statistics.median(each["cpu"] for each in rounds),
+            value, cpu, database = (
+                statistics.median(each[part] for each in rounds)
+                for part in ("value", "cpu", "database")
             )
-            spread = f"{figure(min(values))} to {figure(max(values))}"
-            print(f"| {name} | {figure(medians[name])} | {spread} | {figure(cpu)} |", flush=True)
-        return medians
+            spread = " to ".join(
+                figure(end(each["value"] for each in rounds)) for end in (min, max)
+            )
+            cells = (name, figure(value), spread, figure(cpu), figure(database) if database else "")
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def figure(value):

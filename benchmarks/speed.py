@@ -75,7 +75,7 @@ def queue_per_step(bench):
         {
             "celery-sagas": ours(work="queues", runs=3000),
             "celery-sagas, steps not idempotent": ours(work="queues", runs=500, idempotent=False),
-            "DBOS": dbos(work="queues", runs=200, concurrency=64, result_poll=0.5),
+            "DBOS": dbos(work="queues", runs=200, concurrency=64, result_poll=0.1),
         },
     )
 
@@ -95,6 +95,7 @@ def features(bench):
             "as a flow": ours(runs=2000, work="flow"),
             "remote steps": ours(runs=200, work="remote"),
             "Flower's events on": ours(runs=1000, events=True),
+            "behind PgBouncer": ours(runs=1000, pgbouncer=True),
             "SQLite": ours(runs=1000, sqlite=True),
             "100 KB of input, and from each step": ours(runs=300, bytes=100_000),
         },
@@ -116,9 +117,8 @@ def growth(bench):
 
 def scale(bench):
     found = bench.once("asleep", work="timer", steps=1, runs=100_000, many=True, **SOLO)
-    print(
-        f"\nA sweep: {figure(found['empty'])} ms, and {figure(found['asleep'])} ms with 100,000 asleep"
-    )
+    empty, asleep = figure(found["empty"]), figure(found["asleep"])
+    print(f"\nA sweep: {empty} ms, and {asleep} ms with 100,000 runs asleep", flush=True)
     found = bench.once("at_scale", stored=1_000_000, runs=100_000, many=True, pool="solo")
     print({name: figure(value) for name, value in found.items()}, flush=True)
 

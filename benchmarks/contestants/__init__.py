@@ -7,8 +7,9 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 DEFAULTS = {"work": "empty", "runs": 1000, "latency": False}
@@ -38,9 +39,22 @@ def cpu_seconds():
     return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
 
 
-def measure(run_all, run_one=None, more=dict):
+def postgres_seconds():
+    """Of the processes that serve this contestant's database."""
+    total, name = 0, given.database.rpartition("/")[2].encode()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if name in (title := (process / "cmdline").read_bytes()) and title.startswith(
+                b"postgres"
+            ):
+                total += int((process / "schedstat").read_text().split()[0])
+    return total / 1e9
+
+
+def measure(run_all, run_one=None):
     """`run_all` and `run_one` take keys, and return when those runs have ended."""
     run_all(keys(min(WARM_UP, given.runs)))
+    database = postgres_seconds()
     cpu, began, times = cpu_seconds(), time.monotonic(), []
     if given.latency:
         for key in keys(given.runs):
@@ -53,7 +67,8 @@ def measure(run_all, run_one=None, more=dict):
         run_all(keys(given.runs))
         result = {"value": given.runs / (time.monotonic() - began)}
     result["cpu"] = 1000 * (cpu_seconds() - cpu) / given.runs
-    print(json.dumps(result | more()), flush=True)
+    result["database"] = 1000 * (postgres_seconds() - database) / given.runs
+    print(json.dumps(result), flush=True)
 
 
 def wait_until(condition, pause=0.01):

@@ -138,6 +138,9 @@ def _unbound(saga: Blueprint, name: str, snapshot: Snapshot) -> Iterator[str]:
     earlier = {
         step for step, place in steps.items() if place < steps.get(step_of(name), len(steps))
     }
+    step = snapshot.run.plan.action(name)
+    if step and bool(step.concurrency) != bool(placed.each):
+        yield f"{saga.name}.{name} has gained or lost each= (give the new step another name)"
     for handler in placed.handlers():
         for parameter in handler.parameters:
             source = placed.source(parameter)

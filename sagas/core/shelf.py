@@ -43,6 +43,6 @@ class Shelved(dict[str, Operation]):
 
 
 def whole(operations: dict[str, Operation]) -> dict[str, Operation]:
-    if isinstance(operations, Shelved):
+    if isinstance(operations, Shelved) and any(each.begun for each in operations.values()):
         return {each.name: each for each in operations._fetch(None)} | dict(operations.items())
     return operations

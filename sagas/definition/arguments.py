@@ -43,6 +43,10 @@ class Arguments:
         handler = placed.operation.reconciler if lookup else placed.operation.handler
         assert handler, "a worker takes only lookups whose reconciler it has"
         self.operation, self.handler = placed.operation, handler
+        if (step := run.plan.action(step_of(operation))) and step.name in saga.operations:
+            # Or each item would get the whole list, or the step would pass with no items.
+            if bool(step.concurrency) != bool(saga.operations[step.name].each):
+                raise InvalidInput(f"{step.name} has gained or lost each= since this run started")
         self.contexts: list[str] = []
         self._found: dict[str, _Value | None] = {}
         for parameter in handler.parameters:
@@ -50,8 +54,6 @@ class Arguments:
                 self.contexts.append(parameter)
                 continue
             index = item_of(operation) if parameter in placed.each else None
-            if parameter in placed.each and index is None:
-                raise InvalidInput(f"this run was started before {operation} had each=")
             self._found[parameter] = found = self._find(source, index)
             if found is None and not handler.accepts_none(parameter):
                 raise InvalidInput(f"{handler.name} names {source!r}, which this run does not have")

@@ -21,6 +21,7 @@ from sagas.core.plan import Plan, handler_of
 from sagas.core.state import RunState
 from sagas.definition.blueprint import Blueprint
 from sagas.runtime import gating, letters
+from sagas.runtime.awaiting import AwaitingCommit
 from sagas.runtime.dispatch import Dispatcher, Stamped
 from sagas.runtime.framework import Framework
 from sagas.runtime.leases import Lease
@@ -258,6 +259,8 @@ class Engine:
         store = self._store
         if store is None or store.url != url:
             store = self._store = Store(url, self.settings, self._under_deployed_code)
+            if self.framework.under_test:
+                store.database.keep_no_connections()
         return store
 
     def _under_deployed_code(self, stored: Plan) -> Plan:
@@ -270,6 +273,7 @@ class Engine:
 
     def _forget_threads(self) -> None:
         self._lock = RLock()
+        self.awaiting_commit = AwaitingCommit(self)
         self._load_together = Together[str, Snapshot](lambda ids: self.store.reads.load_apart(ids))
         self._save_together = Together[Change, float](
             lambda each: self.store.commits.save_apart(each)

@@ -34,6 +34,10 @@ class Atomic:
 
 
 class Framework:
+    @property
+    def under_test(self) -> bool:
+        return False
+
     def database_url(self, configured: str | None) -> str | None:
         return configured
 

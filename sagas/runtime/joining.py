@@ -1,22 +1,15 @@
 """Joins the transaction of a SQLAlchemy `Connection` or `Session` that belongs to the caller."""
 
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from threading import Thread
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, event
 
-from sagas.runtime import letters
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed, Link
-from sagas.runtime.logs import log_transitions
-from sagas.store.database import UNAVAILABLE, Database, Execute, executing
-
-# SQLAlchemy announces a commit just before it happens. After these pauses the sweeper takes over.
-_PAUSES = (0.002, 0.005, 0.02, 0.1, 0.4)
+from sagas.store.database import Database, Execute, executing
 
 _checked: WeakKeyDictionary[object, Database] = WeakKeyDictionary()
 _uncommitted: WeakKeyDictionary[Connection, list[Committed]] = WeakKeyDictionary()
@@ -78,24 +71,4 @@ class _Joined(Link):
 
 def _on_commit(engine: Engine, connection: Connection) -> None:
     committed, _uncommitted[connection] = _uncommitted[connection], []
-    by_id = {message.id: each for each in committed for message in each.effects.send}
-    mail = [letter.id for each in committed for letter in each.effects.letters]
-    outbox = engine.store.outbox
-
-    def publish_when_visible() -> None:
-        """Only what the database shows, so a savepoint that was rolled back sends nothing."""
-        for pause in _PAUSES:
-            time.sleep(pause)
-            with suppress(*UNAVAILABLE):
-                taken = outbox.take_committed(list(by_id)) if by_id else []
-                for message, _ in taken:
-                    log_transitions(by_id[message.id].run, by_id[message.id].effects)
-                engine.publish(taken)
-                letters.deliver(
-                    engine, found := outbox.take_committed_letters(mail) if mail else []
-                )
-                if taken or found:
-                    return
-
-    if by_id or mail:
-        Thread(target=publish_when_visible, name="sagas-after-commit", daemon=True).start()
+    engine.awaiting_commit.add(committed)

@@ -119,10 +119,14 @@ def _register_batch(engine: Engine) -> None:
 
 
 def shown(outcome: Outcome, lookup: bool) -> str:
+    if _is_failure(outcome, lookup):
+        raise AttemptFailed(str(outcome))
+    return str(outcome)
+
+
+def _is_failure(outcome: Outcome, lookup: bool) -> bool:
     answers = lookup and outcome in (Outcome.NOT_DONE, Outcome.REJECTED)
-    if answers or outcome in (Outcome.DONE, Outcome.ACCEPTED, Outcome.HANDED_BACK):
-        return str(outcome)
-    raise AttemptFailed(str(outcome))
+    return not (answers or outcome in (Outcome.DONE, Outcome.ACCEPTED, Outcome.HANDED_BACK))
 
 
 def _delivery(engine: Engine, task: Task) -> tuple[Delivery, float]:
@@ -152,7 +156,7 @@ def _run_in_place(
     def body() -> str:
         outcome, result = work(job)
         results.append(result)
-        return shown(outcome, job.lookup)
+        return str(outcome)  # Celery's record of an exception costs as much as four steps
 
     def tell(kind: str, **fields: Any) -> None:
         engine.publisher.send_event(outer_request.hostname, kind, uuid=task_id, **fields)
@@ -166,14 +170,13 @@ def _run_in_place(
         traced = _tracer(engine.app.tasks[name])(task_id, args, {}, request)
     finally:
         _in_place.reset(context)
-    if delivery.host.sends_events and traced.info is None:
-        tell("task-succeeded", result=repr(traced.retval), runtime=monotonic() - began)
-    elif delivery.host.sends_events:
-        error = traced.info.retval
-        tell(
-            "task-failed",
-            exception=repr(error) if isinstance(error, AttemptFailed) else type(error).__name__,
-        )
+    if delivery.host.sends_events:
+        if traced.info is not None:
+            tell("task-failed", exception=type(traced.info.retval).__name__)
+        elif _is_failure(Outcome(traced.retval), job.lookup):
+            tell("task-failed", exception=repr(AttemptFailed(traced.retval)))
+        else:
+            tell("task-succeeded", result=repr(traced.retval), runtime=monotonic() - began)
     return results[0] if results else None
 
 

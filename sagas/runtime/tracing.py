@@ -12,8 +12,11 @@ _UNTRACED = nullcontext(lambda answer: None)
 
 
 def in_use() -> bool:
-    trace = sys.modules.get("opentelemetry.trace")
-    return bool(trace and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider))
+    if "opentelemetry.trace" not in sys.modules:
+        return False
+    import opentelemetry.trace as trace  # which waits, if another thread is still importing it
+
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from sqlalchemy import (
     FromClause,
     Integer,
     Text,
+    and_,
     bindparam,
     case,
     delete,
@@ -186,6 +187,9 @@ class Commits:
             self._run_rows(version=Integer, now=Double, claims=Text, clock_error=Double).c,
             self._dialect.clock,
         )
+        due_at = new.now + new.due_in
+        # An early look does no harm, and while no indexed column changes, no index is written.
+        soon_enough = and_(new.claims.is_not(None), runs.c.due_at.between(new.now, due_at))
         ids = select(self._dialect.rows("ids", id=Text))
         if several:
             free = runs.alias("free").c.id
@@ -206,7 +210,7 @@ class Commits:
                 steps=new.steps,
                 error=new.error,
                 version=new.version + _ONE,
-                due_at=new.now + new.due_in,
+                due_at=case((soon_enough, runs.c.due_at), else_=due_at),
                 updated_at=clock,
             )
         )

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from pydantic_core import to_json
-from sqlalchemy import URL, Connection, Executable, QueuePool, create_engine, exc, make_url
+from sqlalchemy import URL, Connection, Executable, QueuePool, create_engine, event, exc, make_url
 
 from sagas.core.errors import ConfigurationError
 from sagas.store.dialects import Dialect, Postgres, Sqlite
@@ -155,6 +155,11 @@ class Database:
                 if not busy or time.monotonic() > give_up:
                     raise
                 time.sleep(0.05)
+
+    def keep_no_connections(self) -> None:
+        """For a test database, which cannot be dropped while one is open."""
+        for engine in (self._statements, self._transactions):
+            event.listen(engine, "checkin", lambda _, record: record.invalidate())
 
     def close(self, inherited: bool = False) -> None:
         for engine in (self._statements, self._transactions):

@@ -108,3 +108,12 @@ def test_a_condition_is_asked_once_and_one_that_raises_parks_the_run():
         answers.append(False)
         trip.get("2").retry()
         assert trip.get("2").wait().steps["s"].state == "skipped"
+
+
+def test_a_run_in_flight_parks_if_a_deploy_takes_each_away():
+    before, calls = saga(), []
+    before.add(step(lambda guest: None), each={"guest": "guests"}, when=lambda: True)
+    with Sandbox():
+        run = before.start({"ref": "1", "guests": ["a", "b"]})
+        saga().add(step(lambda guests: calls.append(guests)), when=lambda: True)
+        assert ("gained or lost each=" in run.wait().failure.reason, calls) == (True, [])

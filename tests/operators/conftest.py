@@ -3,11 +3,13 @@ import re
 import shlex
 from http.client import HTTPConnection
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from click.testing import CliRunner
 
 from sagas.console.cli import hosted
+from sagas.runtime import installation
 from tests.support.waiting import until
 
 TOKENS = {"saga_dashboard_token": "repair-token", "saga_dashboard_read_token": "reading-token"}
@@ -57,6 +59,12 @@ class Dashboard:
         return SimpleNamespace(
             status=response.status, text=text, headers=response.headers, json=data
         )
+
+
+@pytest.fixture(autouse=True)
+def no_other_tests_sagas():
+    with patch.dict(installation.defined(), clear=True):
+        yield
 
 
 @pytest.fixture

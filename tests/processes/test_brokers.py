@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from sagas.runtime.pace import MAX_BATCH
 from tests.support.cluster import QUEUES, REFUNDED, SHIPPED, events
 from tests.support.waiting import until
 
@@ -102,12 +103,12 @@ def test_a_message_lost_from_a_queue_that_never_empties_is_sent_again(cluster, p
 
 
 def test_a_backlog_is_not_resent_and_sweeps_do_not_pile_up(cluster, provider):
-    cluster.sagas["queued"].start_many({"order_id": f"o-{n}"} for n in range(30))
+    cluster.sagas["queued"].start_many({"order_id": f"o-{n}"} for n in range(640))
     cluster.worker("-Q", "shipping")
     cluster.beat()
     until(lambda: cluster.backlog("celery"))
     cluster.swept_again(times=25)
-    assert (cluster.backlog("inventory"), cluster.backlog("celery")) == (30, 1)
+    assert (cluster.backlog("inventory"), cluster.backlog("celery")) == (640 / MAX_BATCH, 1)
 
 
 def test_a_message_delivered_six_times_runs_once(cluster, provider):

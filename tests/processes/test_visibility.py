@@ -68,6 +68,9 @@ def test_flower_shows_every_step_under_its_run(make_cluster, broker, pool):
 
     until(lambda: shown() == wanted)
     assert worker.output.count("] received") < len(wanted)  # the others ran in place
+    batch = cluster.sagas["keyed"].start_many({"order_id": f"b-{n}"} for n in range(3))
+    tasks = {f"{run.id}:charge:1": ("sagas.keyed.charge", "SUCCESS", run.id) for run in batch}
+    until(lambda: shown().items() >= tasks.items())
     everything = json.dumps([flower("tasks"), flower("workers?refresh=1")])
     hidden = (CARD, ADDRESS, "no reply to", *cluster.config["saga_secret_keys"])
     assert not [text for text in hidden if text in everything]

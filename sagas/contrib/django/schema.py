@@ -7,7 +7,6 @@ from django.db.migrations.loader import MigrationLoader
 from sqlalchemy import delete
 
 from sagas.contrib.django.connections import executing, saga_alias, url_of
-from sagas.contrib.django.framework import Django
 from sagas.core.errors import ConfigurationError
 from sagas.runtime import installation
 from sagas.store import schema
@@ -37,6 +36,5 @@ def _upgrade(alias: str) -> None:
 
 def _under_test() -> bool:
     with suppress(ConfigurationError):
-        framework = installation.current().framework
-        return isinstance(framework, Django) and framework.under_test
+        return installation.installed().framework.under_test
     return False

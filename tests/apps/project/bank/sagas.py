@@ -5,7 +5,7 @@ from tests.apps.client import call
 from tests.apps.orders import USUAL, Order
 from tests.apps.project.bank.models import Entry
 
-book = Saga("book", input=Order, key="order_id")
+book = Saga("book", input=Order, key="order_id", locks=["order:{order_id}"])
 
 
 @book.step(atomic=True, **USUAL)
