@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from tests.core.test_random_schedules import World
 from tests.docs.reader import follow
+from tests.simulation.world import World
 from tests.support.cluster import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,10 +30,11 @@ def test_links_lead_somewhere():
 def test_the_state_diagram_has_every_transition_that_happens():
     drawn = set(re.findall(r"(\w+) --> (\w+)", (ROOT / "docs/outcomes.md").read_text()))
     seen = set()
-    for seed in range(200):
+    for seed in range(1000):
         world = World(seed)
         world.play()
-        states = [entry.state for entry in world.d.history]
-        seen |= {pair for pair in itertools.pairwise(states) if pair[0] != pair[1]}
+        for run in world.runs:
+            states = [entry.state for run_id, entry in world.history if run_id == run]
+            seen |= {pair for pair in itertools.pairwise(states) if pair[0] != pair[1]}
     assert len(seen) > 8
     assert seen <= drawn

@@ -85,9 +85,9 @@ def test_the_projects_tests_leave_the_real_database_alone(project):
     start(project, "o-1")
     # Even where the setting names the real database.
     named = f"CELERY_SAGA_DATABASE_URL = {project.config['saga_database_url']!r}"
-    assert "Ran 4 tests" in manage(project, "test", f"{APP}.bank", TEST_SETTINGS=named)
+    assert "Ran 5 tests" in manage(project, "test", f"{APP}.bank", TEST_SETTINGS=named)
     inner = ("pytest", "-o", "addopts=", "tests/apps/project/bank/tests.py")
-    assert "4 passed" in project.python(*inner, "--nomigrations")
+    assert "5 passed" in project.python(*inner, "--nomigrations")
     assert project.sql("SELECT state FROM sagas_runs") == [("started",)]
 
 

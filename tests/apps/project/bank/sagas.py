@@ -5,7 +5,7 @@ from tests.apps.client import call
 from tests.apps.orders import USUAL, Order
 from tests.apps.project.bank.models import Entry
 
-book = Saga("book", input=Order, key="order_id", locks=["order:{order_id}"])
+book = Saga("book", input=Order, key="order_id")
 
 
 @book.step(atomic=True, **USUAL)
@@ -29,3 +29,7 @@ def ship(ctx: Context, order_id: str) -> None:
 @book.step(**USUAL)
 async def count(order_id: str) -> int:
     return await Entry.objects.filter(order_id=order_id).acount()
+
+
+audit = Saga("audit", input=Order, key="order_id", locks=["books"])
+audit.add(count)

@@ -4,7 +4,7 @@ from django.db import connection
 from django.test import TestCase, TransactionTestCase
 
 import sagas
-from tests.apps.project.bank.sagas import book
+from tests.apps.project.bank.sagas import audit, book
 
 
 class StartsOnAnEmptyTestDatabase:
@@ -24,4 +24,5 @@ class RolledBack(StartsOnAnEmptyTestDatabase, TestCase):
 
 
 class Flushed(StartsOnAnEmptyTestDatabase, TransactionTestCase):
-    pass
+    def test_a_lock_is_granted_and_no_connection_keeps_the_database_from_being_dropped(self):
+        assert audit.start({"order_id": "o-1"}).status().history[-1].event == "locked"
