@@ -49,9 +49,10 @@ def _confirmed(
         dispute(operation, "a second reply tells of an effect, and several attempts were sent")
     if operation.result is None:
         found_done(draft, operation, answer, key)
-    # An attempt that has yet to report may make another effect, unless this one must be its own.
-    last, alone = sent[-1], all(each.standing is Standing.NO_EFFECT for each in sent[:-1])
-    if last.standing in (Standing.RUNNING, Standing.UNKNOWN) and (last.reported or alone):
+    # The last attempt may still make an effect of its own, unless this reply must be about it.
+    last, earlier = sent[-1], {each.standing for each in sent[:-1]}
+    ruled_out = {Standing.NO_EFFECT, Standing.JUDGED} if last.reported else {Standing.NO_EFFECT}
+    if last.standing in (Standing.RUNNING, Standing.UNKNOWN) and earlier <= ruled_out:
         _answer_for(draft, last, Standing.DONE)
 
 

@@ -126,3 +126,24 @@ def test_only_a_service_that_still_has_its_barrier_gets_the_resend():
     d.apply(Take("b", False, 2, "three", 0, guarded=True))
     d.apply(Report("b", "three", REJECTED))
     assert d.queued == ["a.compensate"]
+
+
+def test_a_compensation_waits_for_an_accepted_attempt_that_the_reply_may_not_be_about():
+    d = Driver(idempotent=True)
+    d.do("b", ACCEPTED)
+    d.wait(HOUR)
+    d.do("b", ACCEPTED)
+    d.cancel()
+    reply(d, DONE)
+    assert d.wait_for("b.compensate") > HOUR
+
+
+def test_an_error_that_comes_as_the_key_expires_beside_another_attempt_parks_the_run():
+    d = Driver(idempotent=True, reconciled=True, key_ttl=200)
+    frozen = d.take("b")
+    d.wait(LEASE)
+    d.do("b?", ERROR)
+    d.do("b", ERROR)
+    d.wait(150)
+    d.report(frozen, ERROR)
+    assert d.cause() == "disputed"
