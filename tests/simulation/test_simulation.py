@@ -133,10 +133,6 @@ RULES = {
 }
 
 
-# Where the search begins for the rules that few schedules need, to keep it quick.
-HINTS = {}
-
-
 def functions_of(namespace, module):
     for name, value in list(namespace.items()):
         if isinstance(value, FunctionType) and value.__module__ == module:
@@ -167,8 +163,7 @@ def test_the_simulation_notices_a_missing_rule(rule, monkeypatch):
     for label, function in functions_of(mutated, module.__name__):
         if function.__code__.co_filename == "<mutant>":
             monkeypatch.setattr(originals[label], "__code__", function.__code__)
-    first = HINTS.get(rule, 0)
-    problems = (play(seed)[1] for seed in range(first, first + 60_000))
+    problems = (play(seed)[1] for seed in range(60_000))
     found = next(filter(None, problems), "nothing")
     print(found)
     assert "Violation" in found
