@@ -112,7 +112,9 @@ def _register_batch(engine: Engine) -> None:
             try:
                 Batch(delivery, as_a_task).work(messages, sent_at)
             except Exception as error:
-                log_error("a batch was abandoned to the sweeper", error)
+                log_error("a batch goes on one run at a time", error)
+                # Or one damaged run would hold up the same others each time.
+                engine.publish([(each, sent_at) for each in messages], alone=True)
         return f"{len(messages)} runs"
 
     engine.app.task(run, name=BATCH_TASK, **OPTIONS)

@@ -50,6 +50,13 @@ def test_a_worker_that_dies_in_a_batch_leaves_only_idempotent_attempts_unknown(c
     assert all(len(provider.requests(order, "charge")) == 1 for order in ORDERS)
 
 
+def test_a_damaged_run_does_not_hold_its_batch_back(cluster):
+    runs = start_all(cluster)
+    cluster.sql("UPDATE sagas_runs SET progress = 'damaged' WHERE key = 'o-0'")
+    cluster.worker()
+    assert {run.wait(60).state for run in runs[1:]} == {"completed"}
+
+
 def test_a_batch_that_is_lost_doubled_paused_or_partly_cancelled(cluster, provider):
     runs, client = start_all(cluster), cluster.broker.client
     message = json.loads(client.rpop("celery"))
