@@ -161,7 +161,7 @@ def _errored(draft: Draft, operation: Operation, attempt: Attempt, reason: str) 
     else:
         # A lookup would find one effect, and could not tell that there are two.
         rivals = any(other is not attempt for other in operation.in_doubt)
-        outlived_key = rivals and lands_by > operation.key_expiry(attempt.key)
+        outlived_key = rivals and lands_by >= operation.key_expiry(attempt.key)
         contradicts = attempt.standing is Standing.JUDGED or outlived_key
         operation.phase, operation.waiting_since = Phase.OPEN, draft.now
         back_off(draft, operation, reason)
@@ -197,7 +197,7 @@ def _rejected(draft: Draft, operation: Operation, attempt: Attempt, reason: str)
     if (
         attempt.quiet
         and attempt is operation.attempts[-1]
-        and draft.now <= operation.key_expiry(attempt.key)
+        and draft.now < operation.key_expiry(attempt.key)
         and all(other.key == attempt.key for other in operation.in_doubt)
         and not draft.plan.policy(operation.name).reconciled
     ):
@@ -217,7 +217,7 @@ def _not_entered(draft: Draft, operation: Operation, attempt: Attempt, answer: A
 
 def _may_be_second_effect(operation: Operation, attempt: Attempt, lands_by: float) -> bool:
     """Effects are counted by attempt and key: only one live idempotent key makes two into one."""
-    key_is_live = lands_by <= operation.key_expiry(attempt.key)
+    key_is_live = lands_by < operation.key_expiry(attempt.key)
     if operation.phase is Phase.DONE and attempt.standing is Standing.JUDGED:
         if not (key_is_live and attempt.key == operation.key):
             return True

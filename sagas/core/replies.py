@@ -45,7 +45,7 @@ def _confirmed(
     key = sent[-1].key
     if operation.phase is Phase.DONE and operation.key != key:
         dispute(operation, "a reply tells of an effect under another key")
-    elif again and operation.having(Standing.JUDGED) and operation.key_expiry(key) < draft.now:
+    elif again and operation.having(Standing.JUDGED) and operation.key_expiry(key) <= draft.now:
         dispute(operation, "a second reply tells of an effect, and several attempts were sent")
     if operation.result is None:
         found_done(draft, operation, answer, key)

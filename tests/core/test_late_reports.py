@@ -174,3 +174,12 @@ def test_a_late_success_is_compensated_before_older_steps_that_are_not_in_flight
     d.do("b.compensate", DONE)
     d.do("a.compensate", DONE)
     assert d.state == "failed"
+
+
+def test_a_success_at_the_very_moment_that_the_key_expires_parks_the_run():
+    d = Driver(idempotent=True, key_ttl=200)
+    frozen = d.take("b")
+    d.do("b", DONE)
+    d.wait(frozen[1].claimed_at + 200 - d.now)
+    d.report(frozen, DONE)
+    assert d.cause() == "disputed"

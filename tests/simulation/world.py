@@ -272,15 +272,15 @@ class World:
             if self.trouble(0.3):
                 return self.random.choice([ERROR, Answer(Outcome.REJECTED, "no")]), nothing
             return done, lambda _: providers.land_after(0, operation, claim)
-        if claim.guarded:
-            return providers.behind_barrier(
-                operation, claim, run.operations[name].forgiven, done
-            ), nothing
         if self.now >= claim.deadline and (actor.lease_lapsed or run.plan.policy(name).remote):
             if not self.long_freezes:
                 return ERROR, nothing  # its own timeout came first
             actor.must_report = True
             providers.sent_after_stopping.add(operation)
+        if claim.guarded:
+            return providers.behind_barrier(
+                operation, claim, run.operations[name].forgiven, done
+            ), nothing
         if self.trait(run.plan.saga, name) == "webhook":
             actor.must_report = True  # an acceptance that is lost is a request outside `settle`
 
