@@ -42,7 +42,9 @@ class BarrierRows:
 
     def create(self, execute: Execute) -> None:
         self.dialect.take_turn(execute)
-        if not self.dialect.has_table(execute, table.name):  # the service may have no DDL rights
+        # On PostgreSQL the service may lack the right to create. On SQLite a transaction that has
+        # read is refused the write lock without waiting.
+        if not (self.dialect.chains_writes and self.dialect.has_table(execute, table.name)):
             execute(text(_CREATE), {})
 
     def lock(self, execute: Execute, key: str) -> Kept | None:
