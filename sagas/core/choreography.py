@@ -8,7 +8,7 @@ from sagas.core.errors import Refused
 from sagas.core.events import Emit, Tick
 from sagas.core.moves import UNWANTED
 from sagas.core.plan import FlowPlan, Subscription
-from sagas.core.state import Cause, Emitted, Hold, Phase, RunState, State
+from sagas.core.state import RESTING, Cause, Emitted, Hold, Phase, RunState
 
 # Two operations without a handler: one holds a stalled flow, the other an application's event.
 STALL = "flow.deadline"
@@ -111,7 +111,7 @@ def watch(draft: Draft, flow: FlowPlan, busy: bool) -> float:
     run, progress = draft.run, draft.progress
     if run.holds or (progress.ended and not busy):
         return inf
-    if draft.before.state in (State.MANUAL_INTERVENTION, State.COMPLETED, State.FAILED):
+    if draft.before.state in RESTING:
         moved(draft)
     since = max(progress.moved_at, run.created_at)
     if draft.now < since + flow.deadline:

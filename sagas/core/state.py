@@ -292,6 +292,10 @@ class RunState:
         """What a failure undoes, last first. The cursor counts these."""
         return self.progress.trail if self.plan.flow else self.plan.names
 
+    def is_item(self, operation: str) -> bool:
+        """Of a step with `each`. A flow's repeated deliveries are named alike, and are not."""
+        return "[" in operation and not self.plan.flow
+
     def position(self, operation: str) -> int | None:
         if not self.plan.flow:
             return self.plan.positions.get(handler_of(operation).removesuffix(PREPARE))

@@ -44,7 +44,7 @@ def go_on(draft: Draft) -> bool:
 
 def _undoes_an_item_at_the_cursor(draft: Draft, name: str) -> bool:
     return (
-        name.endswith("]" + COMPENSATE)
-        and not draft.plan.flow
+        name.endswith(COMPENSATE)
+        and draft.run.is_item(name)
         and draft.plan.positions[step_of(name)] == draft.progress.cursor
     )

@@ -1,7 +1,7 @@
 """Starts runs, once per key, on the engine's own connection or in the caller's transaction."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sagas.core.decide import decide
 from sagas.core.errors import Conflict, DefinitionError, InvalidInput
@@ -139,9 +139,7 @@ class _Batch:
             yield keys
 
     def _new_run(self, accepted: ValidInput) -> NewRun:
-        progress = Progress(
-            locks=accepted.locks, parent=self._origin.parent, trace=self._origin.trace
-        )
+        progress = replace(self._origin, locks=accepted.locks)
         run = RunState(self._new_id(), self._plan.plan, progress=progress)
         run, effects = decide(run, Start(), 0)
         return NewRun(Change(run, effects, 0, 0), accepted.key, accepted.stored, accepted.generated)

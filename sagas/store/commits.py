@@ -288,7 +288,7 @@ def _carried_rows(changes: Sequence[Change]) -> dict[str, list[dict[str, Any]]]:
         run, effects = change.run, change.effects
         for name in effects.changed:
             operation = run.operations[name]
-            item = "[" in name and not run.plan.flow
+            item = run.is_item(name)
             changed.append(
                 {
                     "run_id": run.id,

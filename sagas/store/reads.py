@@ -203,7 +203,7 @@ class Reads:
             return text
         key = run.id, name, text
         if (found := self._long.get(key)) is None:
-            values = {"run": run.id, "named": name, "is_item": "[" in name and not run.plan.flow}
+            values = {"run": run.id, "named": name, "is_item": run.is_item(name)}
             [[found]] = execute(self._long_result if name else self._long_input, values)
             self._long = dict([*self._long.items()][1 - KEPT_LONG :]) | {key: found}
         return found
