@@ -52,12 +52,15 @@ def test_a_long_list_unwinds_every_item_that_was_done_and_no_skipped_step(on_eac
     cluster, provider = on_each_database, on_each_database.provider
     cluster.threads()
     guests = [f"{number}{'x' * 200}" for number in range(120)]  # longer than what a load carries
-    provider.script("room", f"o-1:{guests[100]}", "reject")
+    rejection = provider.gate("room", f"o-1:{guests[100]}", then="reject")
     provider.script("pay", "o-2", "reject")
     runs = [
         cluster.start("fanned", "o-1", guests=guests),
         cluster.start("fanned", "o-2", guests=guests[:9]),
     ]
+    # An earlier item that no worker had claimed by the rejection would never run.
+    until(lambda: all(provider.ledger(f"o-1:{guest}") for guest in guests[:100]))
+    rejection.open()
     assert [str(run.wait(120).failure) for run in runs] == ["room[100]: Declined", "pay: Declined"]
     ledgers = [provider.ledger(f"o-1:{guest}") for guest in guests]
     assert ledgers[:100] == [["room", "vacate"]] * 100
