@@ -1,7 +1,7 @@
 """A run at one moment."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from math import inf
 from typing import Any, TypeVar, overload
@@ -103,7 +103,7 @@ class Status:
     def history(self) -> list[HistoryEntry]:
         execute, version = self._link().execute, self._snapshot.version
         return [
-            HistoryEntry(datetime.fromtimestamp(at, UTC), **vars(entry))
+            HistoryEntry(datetime.fromtimestamp(at, UTC), **asdict(entry))
             for at, entry in self._engine.store.reads.history(self.id, version, execute)
         ]
 

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from sagas.core import children, choreography, fanout, locks, sequence, signals, unwinding
+from sagas.core import children, choreography, claims, fanout, locks, sequence, signals, unwinding
 from sagas.core.draft import Draft
 from sagas.core.events import Notice
 from sagas.core.evidence import fail, park
@@ -33,14 +33,12 @@ def advance(draft: Draft) -> None:
     _enter_state(draft)
     if run.progress.locks:
         locks.follow_state(draft)
-    run.due_at = min([stalls_at, *(_schedule(draft, each) for each in draft.edit_live())])
-    draft.progress.live = tuple(
-        each.name
-        for each in run.live()
-        if each.phase is Phase.OPEN
-        or each.hold
-        or any(attempt.stopped_at is None for attempt in each.attempts)
-    )
+    run.due_at, still_live = stalls_at, []
+    for operation in draft.edit_live():
+        run.due_at = min(run.due_at, _queue_work(draft, operation), _claims_lapse_at(operation))
+        if operation.phase is Phase.OPEN or operation.hold or operation.quiet_at(0) == inf:
+            still_live.append(operation.name)
+    draft.progress.live = tuple(still_live)
 
 
 def stranded_at(draft: Draft, operation: Operation, queued: Queued) -> float:
@@ -149,28 +147,35 @@ def _notice(draft: Draft) -> Notice:
     )
 
 
-def _schedule(draft: Draft, operation: Operation) -> float:
+def _queue_work(draft: Draft, operation: Operation) -> float:
     """Queues the operation's work if it is due, and says when to look at it again."""
-    times = [inf]
+    queued, operation.queued = operation.queued, None
+    if operation.phase is not Phase.OPEN:
+        return inf
+    halted = draft.run.state is State.MANUAL_INTERVENTION or draft.run.lacks_locks
+    if halted and not is_hook(operation.name):
+        return inf
+    if (step := draft.plan.action(operation.name)) and step.signal:
+        return signals.expires_at(draft.run, step, operation)
+    move = next_move(draft.run, operation, draft.now)
+    if not isinstance(move, Send):
+        return inf
+    if move.at > draft.now:
+        return min(move.at, move.until)
+    number = (operation.lookups if move.lookup else len(operation.attempts)) + 1
+    if queued is None or (queued.lookup, queued.number) != (move.lookup, number):
+        queued = Queued(move.lookup, number, draft.plan.policy(operation.name).queue, draft.now)
+        if claims.take_up_offer(draft, operation, queued):
+            return inf
+    operation.queued = queued
+    return min(move.until, stranded_at(draft, operation, queued))
+
+
+def _claims_lapse_at(operation: Operation) -> float:
+    lookup = operation.lookup
+    at = min(lookup.deadline, lookup.lease_until) if lookup else inf
     for attempt in operation.attempts:
         if attempt.stopped_at is None:
             first_of = min if attempt.standing is Standing.RUNNING else max
-            times.append(first_of(attempt.deadline, attempt.lease_until))
-    if operation.lookup:
-        times.append(min(operation.lookup.deadline, operation.lookup.lease_until))
-    queued, operation.queued = operation.queued, None
-    halted = draft.run.state is State.MANUAL_INTERVENTION or draft.run.lacks_locks
-    if operation.phase is Phase.OPEN and (is_hook(operation.name) or not halted):
-        if (step := draft.plan.action(operation.name)) and step.signal:
-            times.append(signals.expires_at(draft.run, step, operation))
-        move = next_move(draft.run, operation, draft.now)
-        if isinstance(move, Send) and move.at > draft.now:
-            times += [move.at, move.until]
-        elif isinstance(move, Send):
-            number = (operation.lookups if move.lookup else len(operation.attempts)) + 1
-            if queued is None or (queued.lookup, queued.number) != (move.lookup, number):
-                queue = draft.plan.policy(operation.name).queue
-                queued = Queued(move.lookup, number, queue, draft.now)
-            operation.queued = queued
-            times += [move.until, stranded_at(draft, operation, queued)]
-    return min(times)
+            at = min(at, first_of(attempt.deadline, attempt.lease_until))
+    return at

@@ -42,7 +42,7 @@ def admit_subscribers(draft: Draft, tick: Tick) -> None:
                 newcomers.append(each)
     if newcomers and not draft.progress.ended:
         draft.progress.joined += tuple(newcomers)
-        draft.run.plan = plan.joined_by(newcomers)
+        draft.plan = draft.run.plan = plan.joined_by(newcomers)
         for each in newcomers:
             draft.note("subscribed", each.name)
 

@@ -1,14 +1,22 @@
 """The one way in which a run changes."""
 
 from dataclasses import replace
-from typing import Any
 
-from sagas.core import children, choreography, evidence, keys, locks, repairs, replies, signals
+from sagas.core import (
+    children,
+    choreography,
+    claims,
+    evidence,
+    keys,
+    locks,
+    repairs,
+    replies,
+    signals,
+)
 from sagas.core.advance import advance, stranded_at
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
 from sagas.core.events import (
-    Admission,
     Answer,
     Cancel,
     Effects,
@@ -17,6 +25,7 @@ from sagas.core.events import (
     Event,
     Finding,
     Letter,
+    Offer,
     Outcome,
     Renew,
     Reply,
@@ -27,31 +36,32 @@ from sagas.core.events import (
     Take,
     Tick,
 )
-from sagas.core.moves import Send, next_move
 from sagas.core.state import Attempt, Cause, Claim, Operation, RunState
 
-BARRIER_KEY_TTL = 1e10  # for good
 
-
-def decide(run: RunState, event: Event, now: float) -> tuple[RunState, Effects]:
+def decide(
+    run: RunState, event: Event, now: float, offer: Offer | None = None
+) -> tuple[RunState, Effects]:
     if run.progress.pruned:
         if isinstance(event, Take | Report | Finding | Letter | Tick):
             return run, Effects()
         raise Refused(f"the run was {run.state}, and has been pruned")
     draft = Draft(run, now)
     match event:
-        case Start():
-            draft.note("started")
+        case Report() | Finding():
+            if event.operation not in run.operations:
+                return run, Effects()
+            if event.answer.outcome is not Outcome.HANDED_BACK:
+                draft.offer = offer
+            _hear(draft, event)
         case Take():
             known = run.operations.get(event.operation)
             queued = known and known.queued
             if not queued or (queued.lookup, queued.number) != (event.lookup, event.number):
                 return run, Effects()
-            _take(draft, event)
-        case Report() | Finding():
-            if event.operation not in run.operations:
-                return run, Effects()
-            _hear(draft, event)
+            claims.take(draft, event)
+        case Start():
+            draft.note("started")
         case Reply():
             replies.reply(draft, event)
         case Emit():
@@ -103,43 +113,6 @@ def _hear(draft: Draft, event: Report | Finding) -> None:
         evidence.report(draft, event)
     else:
         evidence.finding(draft, event)
-
-
-def _take(draft: Draft, event: Take) -> None:
-    operation, now = draft.edit(event.operation), draft.now
-    # The rules are applied again: time has passed, and this worker's code may be newer.
-    move = next_move(draft.run, operation, now)
-    if not isinstance(move, Send) or move.lookup != event.lookup or move.at > now:
-        return
-    lacks_barrier = not event.guarded and any(each.guarded for each in operation.in_doubt)
-    if event.token in operation.heard or (lacks_barrier and not event.lookup):
-        return
-    policy = draft.plan.policy(operation.name)
-    claim: dict[str, Any] = {
-        "token": event.token,
-        "number": event.number,
-        "key": operation.key,
-        "claimed_at": now,
-        "deadline": now + policy.timeout,
-        # Another service renews no lease, so its claim lasts until the deadline.
-        "lease_until": now + (policy.timeout if policy.remote else event.lease),
-        "quiet": operation.quiet_at(policy.settle) <= now,
-    }
-    if event.lookup:
-        operation.lookup, operation.lookups = Claim(**claim), event.number
-        operation.asked, operation.asked_at = operation.asked + 1, now
-    else:
-        key_ttl = (
-            BARRIER_KEY_TTL if event.guarded else policy.key_ttl if policy.idempotent else None
-        )
-        claim |= {"key_ttl": key_ttl, "atomic": policy.atomic, "guarded": event.guarded}
-        counted = policy.max_in_flight > 0
-        operation.attempts.append(Attempt(**claim, settle=policy.settle, counted=counted))
-        task = keys.task_name(draft.plan.saga, operation.name)
-        message_id = keys.command_key(draft.run.id, operation.name, event.number)
-        draft.claims = Admission(task, event.token, message_id, policy)
-        operation.lookup, operation.asked, operation.lookup_at = None, 0, 0
-    draft.note("asked" if event.lookup else "claimed", operation.name, len(operation.attempts))
 
 
 def _watch_queue(draft: Draft, operation: Operation, tick: Tick) -> None:

@@ -1,28 +1,25 @@
 """A run being changed by one event. The run that came in is left as it was."""
 
 from sagas.core import keys
-from sagas.core.events import Admission, Effects, Entry, Errand, Letter, Message, Notice
-from sagas.core.plan import Plan
-from sagas.core.state import Operation, RunState, shallow_copy
+from sagas.core.events import Admission, Effects, Entry, Errand, Letter, Message, Notice, Offer
+from sagas.core.state import Attempt, Claim, Operation, Queued, RunState, shallow_copy
 
 
 class Draft:
     def __init__(self, before: RunState, now: float) -> None:
         self.before = before
         self.now = now
+        self.plan = before.plan
         self.run = shallow_copy(before)
         self.run.progress = self.progress = shallow_copy(before.progress)
         self.run.operations = before.operations.copy()
         self.notices: list[Notice] = []
         self.letters: list[Letter] = []
         self.claims: Admission | None = None
+        self.offer: Offer | None = None
         self._edited: dict[str, Operation] = {}
         self._originals: dict[str, Operation | None] = {}
-        self._notes: list[tuple[str, str | None, int | None, str, str]] = []
-
-    @property
-    def plan(self) -> Plan:
-        return self.run.plan
+        self._notes: list[Entry] = []  # each gets the state that the decision ends in
 
     def open(self, name: str) -> Operation:
         """An operation that the run has not had before."""
@@ -53,41 +50,43 @@ class Draft:
         detail: str = "",
         by: str = "",
     ) -> None:
-        self._notes.append((event, operation, attempt, detail, by))
+        self._notes.append(Entry(event, self.run.state, operation, attempt, detail, by))
 
     def effects(self) -> Effects:
-        changed, send, withdraw, letters = set(), [], [], list(self.letters)
+        changed, send, withdraw, letters = [], [], [], list(self.letters)
         for name, operation in self._edited.items():
             earlier = self._originals[name]
-            if operation != earlier:
-                changed.add(name)
-                if operation.queued != (earlier and earlier.queued):
-                    was, now = self._message(earlier), self._message(operation)
-                    if was != now:
-                        withdraw += was
-                        send += now
-                if earlier and (counted := _counted(earlier)):
-                    task = keys.task_name(self.plan.saga, name)
-                    for token in sorted(counted - _counted(operation)):
-                        letters.append(Letter(token, Errand.VACATE, self.run.id, task, token))
-        history = tuple(Entry(note[0], self.run.state, *note[1:]) for note in self._notes)
+            if earlier is not None and operation == earlier:
+                continue
+            changed.append(name)
+            if (was := earlier and earlier.queued) is not operation.queued:
+                old = [self.message(name, was)] if was else []
+                new = [self.message(name, operation.queued)] if operation.queued else []
+                if old != new:
+                    withdraw += old
+                    send += new
+            for attempt in earlier.attempts if earlier else ():
+                if _counts(attempt) and not _counts(operation.claim(attempt.token)):
+                    task, token = keys.task_name(self.plan.saga, name), attempt.token
+                    letters.append(Letter(token, Errand.VACATE, self.run.id, task, token))
+        for entry in self._notes:
+            entry.state = self.run.state
         mail = (tuple(send), tuple(withdraw), tuple(self.notices), tuple(letters))
-        return Effects(frozenset(changed), history, *mail, self.claims)
+        return Effects(frozenset(changed), tuple(self._notes), *mail, self.claims)
 
-    def _message(self, operation: Operation | None) -> list[Message]:
-        if operation is None or operation.queued is None:
-            return []
-        name, work = operation.name, operation.queued
+    def message(self, name: str, work: Queued) -> Message:
         policy = self.plan.policy(name)
         remote = policy.remote_lookup if work.lookup else policy.remote
         address = (self.run.id, self.plan.saga, name, work.lookup, work.number)
         batchable = policy.batchable and work.number == 1 and not work.lookup
-        return [Message(*address, work.queue, policy.timeout, remote, batchable)]
+        return Message(*address, work.queue, policy.timeout, remote, batchable)
 
 
-def _counted(operation: Operation) -> set[str]:
-    return {
-        each.token
-        for each in operation.attempts
-        if each.counted and not each.reported and each.stopped_at is None
-    }
+def _counts(claim: Claim | None) -> bool:
+    """Against `max_in_flight`."""
+    return (
+        isinstance(claim, Attempt)
+        and claim.counted
+        and not claim.reported
+        and claim.stopped_at is None
+    )

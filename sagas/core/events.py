@@ -1,6 +1,10 @@
-"""What can happen to a run, and what the state machine asks for in return."""
+"""What can happen to a run, and what the state machine asks for in return.
 
-from collections.abc import Collection, Mapping, Sequence
+None of these is ever changed. The ones that every step makes are not frozen, since a frozen
+dataclass takes four times as long to make.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -20,7 +24,7 @@ class Outcome(StrEnum):
     HANDED_BACK = auto()  # not entered: the claim grew old first
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Answer:
     """What a handler, reconciler or operator said. Done without a value could not be stored."""
 
@@ -39,7 +43,7 @@ class Start:
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Take:
     """A worker asks for queued work. It has the claim if the run then holds its token."""
 
@@ -51,7 +55,7 @@ class Take:
     guarded: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Report:
     """An attempt ended. Sending it twice changes nothing."""
 
@@ -168,7 +172,7 @@ Event = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Entry:
     """A line of history. `detail` may hold users' words, so it is stored and never logged."""
 
@@ -180,7 +184,7 @@ class Entry:
     by: str = ""  # the person, for an operator's verb
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Message:
     run_id: str
     saga: str
@@ -219,7 +223,16 @@ class Notice:
         return keys.event_id(self.run_id, f"lifecycle/{self.sequence}")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class Offer:
+    """A worker that reports will take the first new work that suits it, in the same commit."""
+
+    token: str
+    lease: float
+    suits: Callable[[Message], bool]
+
+
+@dataclass(slots=True)
 class Admission:
     """The attempt that a commit claims, which a pause or a limit may forbid."""
 
@@ -229,7 +242,7 @@ class Admission:
     policy: Policy
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Effects:
     """What to commit with the new state. Messages are published only after that."""
 

@@ -9,7 +9,7 @@ from sagas.core.state import Operation, Phase, RunState, Standing
 UNWANTED = "no longer wanted"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Send:
     """Queue an attempt or a lookup at `at`. Whatever comes of it, think again at `until`."""
 
@@ -18,7 +18,7 @@ class Send:
     until: float = inf
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Wait:
     """A worker has it, or it is not its turn."""
 

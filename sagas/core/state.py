@@ -1,10 +1,12 @@
 """What is known about a run. Times are seconds since the epoch on the database's clock."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
 from enum import StrEnum, auto
+from functools import cache
 from math import inf
-from typing import TypeVar
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from sagas.core.plan import PREPARE, Plan, Subscription, handler_of, is_hook
 
@@ -13,9 +15,12 @@ T = TypeVar("T")
 
 def shallow_copy(original: T) -> T:
     """`copy.copy` takes six times as long, and every decision makes several."""
-    twin = object.__new__(type(original))
-    twin.__dict__ = original.__dict__.copy()
-    return twin
+    return type(original)(*_values_of(type(original))(original))  # type: ignore[arg-type]
+
+
+@cache
+def _values_of(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
+    return attrgetter(*(each.name for each in fields(kind)))
 
 
 class State(StrEnum):
@@ -111,7 +116,7 @@ class Child:
     past_pivot: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Queued:
     """An attempt or lookup that waits for a worker."""
 
@@ -121,7 +126,7 @@ class Queued:
     since: float
 
 
-@dataclass(kw_only=True)
+@dataclass(slots=True)
 class Claim:
     """A worker's right to call a handler once. A lookup is a claim on the reconciler."""
 
@@ -135,7 +140,7 @@ class Claim:
     quiet: bool
 
 
-@dataclass(kw_only=True)
+@dataclass(slots=True)
 class Attempt(Claim):
     """Keeps the promises of the code that sent it, which a deploy may since have changed."""
 
@@ -151,7 +156,7 @@ class Attempt(Claim):
     answered: bool = False  # by a reply or a barrier, so an error that it reports is no news
 
 
-@dataclass
+@dataclass(slots=True)
 class Operation:
     name: str
     phase: Phase = Phase.OPEN
@@ -196,7 +201,7 @@ class Operation:
 
     @property
     def in_doubt(self) -> list[Attempt]:
-        return self.having(Standing.RUNNING, Standing.UNKNOWN)
+        return self.having(Standing.RUNNING, Standing.UNKNOWN) if self.attempts else []
 
     @property
     def spent(self) -> int:
@@ -205,17 +210,19 @@ class Operation:
     def claim(self, token: str) -> Claim | None:
         if self.lookup and self.lookup.token == token:
             return self.lookup
-        return next((attempt for attempt in self.attempts if attempt.token == token), None)
+        for attempt in self.attempts:
+            if attempt.token == token:
+                return attempt
+        return None
 
     def quiet_at(self, settle: float) -> float:
         """When nothing that was sent can still land; infinite until every attempt has stopped."""
-        return max(
-            (
-                inf if each.stopped_at is None else each.stopped_at + max(settle, each.settle)
-                for each in self.attempts
-            ),
-            default=0,
-        )
+        at = 0.0
+        for each in self.attempts:
+            if each.stopped_at is None:
+                return inf
+            at = max(at, each.stopped_at + max(settle, each.settle))
+        return at
 
     def key_expiry(self, key: int) -> float:
         """Until when the provider tells repeats under this key apart from new requests."""
@@ -235,7 +242,7 @@ class Emitted:
     final: bool = False
 
 
-@dataclass
+@dataclass(slots=True)
 class Progress:
     """The part of a run that is not an operation. In a saga it does not grow with the plan."""
 
@@ -259,7 +266,7 @@ class Progress:
     ended: bool = False  # the flow's last event is out
 
 
-@dataclass
+@dataclass(slots=True)
 class RunState:
     id: str
     plan: Plan
@@ -301,26 +308,23 @@ class RunState:
             return self.plan.positions.get(handler_of(operation).removesuffix(PREPARE))
         return self.progress.trail.index(operation) if operation in self.progress.trail else None
 
-    def live(self) -> Iterator[Operation]:
-        return (self.operations[name] for name in self.progress.live)
+    def live(self) -> list[Operation]:
+        return [self.operations[name] for name in self.progress.live]
 
     def whereabouts(self) -> tuple[list[str], str]:
         """The handlers that the run is parked at, is at, or failed at, and the latest setback."""
         failure = self.progress.failure
         if holds := self.holds:
-            names, reason = list(holds), next(iter(holds.values())).reason
-        elif self.state is State.FAILED and failure:
-            names, reason = [failure.step] if failure.step else [], failure.reason
-        else:
-            at = [
-                each for each in self.live() if each.phase is Phase.OPEN and not is_hook(each.name)
-            ]
-            names, reason = (
-                [each.name for each in at],
-                next((each.reason for each in at if each.reason), ""),
-            )
-        return sorted(set(map(handler_of, names))), reason
+            return sorted(set(map(handler_of, holds))), next(iter(holds.values())).reason
+        if failure and self.state is State.FAILED:
+            return [handler_of(failure.step)] if failure.step else [], failure.reason
+        handlers, reason = set(), ""
+        for each in self.live():
+            if each.phase is Phase.OPEN and not is_hook(each.name):
+                handlers.add(handler_of(each.name))
+                reason = reason or each.reason
+        return sorted(handlers), reason
 
     @property
     def holds(self) -> dict[str, Hold]:
-        return {operation.name: operation.hold for operation in self.live() if operation.hold}
+        return {name: hold for name in self.progress.live if (hold := self.operations[name].hold)}

@@ -28,7 +28,7 @@ def _parsed(text: str) -> Any:
     return _parsed_long(text) if len(text) > 2048 else from_json(text)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Value:
     json: Callable[[], Any]
     restore: Callable[[Keyring, list[Any]], Any]
@@ -38,7 +38,7 @@ class Arguments:
     def __init__(
         self, saga: Blueprint, run: RunState, input: str, operation: str, lookup: bool
     ) -> None:
-        self._saga, self._run, self._stored_input, self._name = saga, run, input, operation
+        self._saga, self._run, self._input, self._name = saga, run, _parsed(input), operation
         placed = saga.operations[handler_of(operation)]
         handler = placed.operation.reconciler if lookup else placed.operation.handler
         assert handler, "a worker takes only lookups whose reconciler it has"
@@ -64,10 +64,6 @@ class Arguments:
 
     def json(self) -> dict[str, Any]:
         return {name: each and each.json() for name, each in self._found.items()}
-
-    @cached_property
-    def _input(self) -> Any:
-        return _parsed(self._stored_input)
 
     def _find(self, source: str, index: int | None) -> _Value | None:
         saga = self._saga

@@ -1,6 +1,5 @@
 """Calls a handler, and turns whatever comes of that into an answer."""
 
-import inspect
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -54,7 +53,7 @@ class Call:
             )
         try:
             said = self.handler.function(**self.arguments)
-            if inspect.isawaitable(said):
+            if isinstance(said, Awaitable):
                 said = finish(said)
         except (Exception, CancelledError) as error:
             said = error

@@ -57,11 +57,11 @@ class Codec:
         """`as_json` applies pydantic's rules for JSON, under which a strict date is text."""
         check_shape(value, storage.max_bytes, self.label)
         if as_json:
-            return self._checked(lambda: self._adapter.validate_json(json.dumps(value)))
+            return self._checked(self._adapter.validate_json, json.dumps(value))
         return self.parse(value)
 
     def parse(self, value: object) -> Any:
-        return self._checked(lambda: self._adapter.validate_python(value))
+        return self._checked(self._adapter.validator.validate_python, value)
 
     def encode(self, value: object, storage: Storage) -> str:
         plain = self._plain(value)
@@ -76,12 +76,13 @@ class Codec:
         return to_json(storage.keyring.seal(from_json(plain)), ensure_ascii=True).decode()
 
     def decode(self, stored: str, keyring: Keyring, seen: list[Any] | None = None) -> Any:
-        if MARKER in stored:
-            return self.read(self._reader, keyring.unseal(from_json(stored), seen))
-        return self._checked(lambda: self._reader.validate_json(stored))
+        return self.read(self._reader, stored, keyring, seen)
 
-    def read(self, reader: SchemaValidator, data: Any) -> Any:
-        return self._checked(lambda: reader.validate_json(to_json(data)))
+    def read(
+        self, reader: SchemaValidator, stored: str, keyring: Keyring, seen: list[Any] | None
+    ) -> Any:
+        plain = to_json(keyring.unseal(from_json(stored), seen)) if MARKER in stored else stored
+        return self._checked(reader.validate_json, plain)
 
     @staticmethod
     def reader_for(schema: Schema) -> SchemaValidator:
@@ -121,9 +122,9 @@ class Codec:
             names = []
         return ", ".join(filter(None, names[:MAX_PROBLEMS])) or f"a {type(value).__name__}"
 
-    def _checked(self, convert: Callable[[], Any]) -> Any:
+    def _checked(self, convert: Callable[[Any], Any], given: object) -> Any:
         try:
-            return convert()
+            return convert(given)
         except ValidationError as error:
             problems = error.errors(include_input=False, include_url=False)
         # Raised out here, so that the error which holds the input is not chained to it.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import SchemaValidator, from_json
+from pydantic_core import SchemaValidator, from_json, to_json
 
 from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.definition.codec import Codec
@@ -39,7 +39,7 @@ class Fields:
         if name not in self._readers:
             self._readers[name] = Codec.reader_for(self._schemas[name])
         try:
-            return self.codec.read(self._readers[name], keyring.unseal(data[name], seen))
+            return self.codec.read(self._readers[name], to_json(data[name]).decode(), keyring, seen)
         except InvalidInput:
             raise InvalidInput(f"the stored field {name} no longer fits its type") from None
 

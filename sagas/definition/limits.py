@@ -7,6 +7,10 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from sagas.core.errors import InvalidInput
 
 MAX_DEPTH = 64
+_SECRETS = (SecretStr, SecretBytes, Secret)
+_TEXTS = (str, bytes)
+_SIZED = (*_TEXTS, list, tuple, set, frozenset)
+_SMALL = (int, float, type(None))
 
 
 def check_size(size: int, max_bytes: int, label: str) -> None:
@@ -23,11 +27,11 @@ def check_shape(value: object, max_bytes: int, label: str) -> None:
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
         for each in level:
-            if isinstance(each, SecretStr | SecretBytes | Secret):
+            if isinstance(each, _SECRETS):
                 each = each.get_secret_value()
-            if isinstance(each, str | bytes | list | tuple | set | frozenset):
+            if isinstance(each, _SIZED):
                 parts = each
-            elif isinstance(each, int | float | None):
+            elif isinstance(each, _SMALL):
                 continue
             elif isinstance(each, BaseModel):
                 parts = tuple(vars(each).values())
@@ -37,7 +41,7 @@ def check_shape(value: object, max_bytes: int, label: str) -> None:
                 continue
             size += len(parts)
             check_size(size, max_bytes, label)
-            if not isinstance(parts, str | bytes):
+            if not isinstance(parts, _TEXTS):
                 below += parts
         if not below:
             return

@@ -11,7 +11,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from sagas.core import keys
 from sagas.core.decide import decide, ending, held
 from sagas.core.errors import NotFound
-from sagas.core.events import Answer, Effects, Finding, Message, Outcome, Report, Take
+from sagas.core.events import Answer, Effects, Finding, Message, Offer, Outcome, Report, Take
 from sagas.core.state import Attempt, Claim, Parent, RunState, Standing
 from sagas.definition.calls import Call, bound_call, describe
 from sagas.runtime import tracing
@@ -129,16 +129,8 @@ class Delivery:
     ) -> Decision:
         """The report, and in the same commit the claim on what follows from it."""
 
-        def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
-            run, effects = decide(run, report, now)
-            if report.answer.outcome is not Outcome.HANDED_BACK:
-                for each in effects.send:
-                    if may_claim(each) and not run.plan.policy(each.operation).limited:
-                        run, claimed = decide(run, self.taking(each, token), now)
-                        return run, effects.then(claimed)
-            return run, effects
-
-        return decision
+        offer = Offer(token, self.engine.settings.lease, may_claim)
+        return lambda run, now: decide(run, report, now, offer)
 
     def taking(self, message: Message, token: str) -> Take:
         lease = self.engine.settings.lease
@@ -147,7 +139,6 @@ class Delivery:
     def may_run_in_place(self, message: Message) -> bool:
         return (
             message.queue == self.queue
-            and not message.remote
             and message.task in self.engine.app.tasks
             and message.task not in self.host.rate_limited
             and monotonic() - self._began < IN_PLACE_SECONDS

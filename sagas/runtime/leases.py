@@ -4,7 +4,8 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
-from secrets import token_hex
+from itertools import count
+from secrets import randbits, token_hex
 from threading import Lock, Thread
 
 from sagas.core import keys
@@ -26,6 +27,7 @@ class Lease:
         self._liveness, self._seconds = liveness, seconds
         self._tallies = tallies
         self._counts: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._tokens = count(randbits(63))
         self._claims: set[str] = set()
         self._reached: dict[str, float] = {}
         self._lock = Lock()
@@ -33,7 +35,7 @@ class Lease:
 
     def hold(self, token: str | None = None) -> str:
         """A claim's token is held from before its commit until after its report's."""
-        token = token or token_hex(8)
+        token = token or f"{next(self._tokens):016x}"
         with self._lock:
             self._claims.add(token)
         return token

@@ -167,6 +167,7 @@ def _run_in_place(
         tell("task-received", name=name, args=repr(args), kwargs="{}", retries=0, **lineage)
         tell("task-started")
     request = {"id": task_id, "task": name, "hostname": outer_request.hostname, **_EAGER, **lineage}
+    request["headers"] = {}  # or Celery searches the request for them
     began, context = monotonic(), _in_place.set(body)
     try:
         traced = _tracer(engine.app.tasks[name])(task_id, args, {}, request)

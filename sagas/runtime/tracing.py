@@ -3,7 +3,10 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from hashlib import sha256
+from importlib import import_module
+from types import ModuleType
 
 from sagas.core.events import Answer, Outcome
 
@@ -14,9 +17,12 @@ _UNTRACED = nullcontext(lambda answer: None)
 def in_use() -> bool:
     if "opentelemetry.trace" not in sys.modules:
         return False
-    import opentelemetry.trace as trace  # which waits, if another thread is still importing it
+    return not isinstance(_api().get_tracer_provider(), _api().ProxyTracerProvider)
 
-    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+@cache
+def _api() -> ModuleType:
+    return import_module("opentelemetry.trace")  # waits, if another thread is still importing it
 
 
 @contextmanager

@@ -4,12 +4,13 @@ Each carries the runs' operations, history and messages with it, and is one stat
 PostgreSQL. Stored times come from the database's clock, never from the caller's.
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import inf
-from typing import Any
+from typing import Any, Literal
 
+from pydantic_core import to_json
 from sqlalchemy import (
     Boolean,
     Double,
@@ -40,10 +41,11 @@ from sagas.store.tables import gates, history, messages, operations, plans, runs
 # A decision may be made on an estimate of the database's time. This far off, it is not stored.
 MAX_CLOCK_ERROR = 0.5
 MAX_ERROR = 200
+_Kind = Literal["create", "one", "several"]
 _ONE: Any = literal_column("1")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Change:
     run: RunState
     effects: Effects
@@ -52,7 +54,7 @@ class Change:
     estimated: bool = False  # `now` was not read from the database
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class NewRun:
     change: Change
     key: str
@@ -64,9 +66,7 @@ class Commits:
     def __init__(self, database: Database, resend_after: float) -> None:
         self._database, self._dialect = database, database.dialect
         self._resend_after = resend_after
-        self._create = self._statements(self._insert_runs(), self._insert_plan())
-        self._save = self._statements(self._update_runs(several=False))
-        self._save_several = self._statements(self._update_runs(several=True))
+        self._statements = cache(self._build)
 
     def create(
         self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute, unsent: bool
@@ -74,12 +74,16 @@ class Commits:
         """Returns the time for each run whose key was free. `unsent` puts publishing off."""
         rows = [
             _run_row(each.change)
-            | {"key": each.key, "input": each.input, "generated": json.dumps(each.generated)}
+            | {
+                "key": each.key,
+                "input": each.input,
+                "generated": to_json(each.generated, ensure_ascii=True).decode(),
+            }
             for each in new
         ]
         values = {"saga_name": plan.plan.saga, "plan": plan.id, "plan_body": plan.body}
         values |= as_rows(runs=rows)
-        return self._write(self._create, values, [each.change for each in new], execute, unsent)
+        return self._write("create", values, [each.change for each in new], execute, unsent)
 
     def save(
         self,
@@ -92,9 +96,10 @@ class Commits:
         Of several, one whose row is locked is passed over, so that it holds up no other.
         """
         values = as_rows(runs=[_run_row(change) for change in changes])
+        if len(changes) == 1:
+            return self._write("one", values | {"run": changes[0].run.id}, changes, execute, unsent)
         values |= id_rows(change.run.id for change in changes)
-        statements = self._save if len(changes) == 1 else self._save_several
-        return self._write(statements, values, changes, execute, unsent)
+        return self._write("several", values, changes, execute, unsent)
 
     def save_apart(self, changes: list[Change]) -> list[float | None]:
         """For changes that know nothing of each other, so that two may be to one run."""
@@ -104,7 +109,7 @@ class Commits:
 
     def _write(
         self,
-        statements: dict[str, Executable],
+        kind: _Kind,
         values: dict[str, Any],
         changes: Sequence[Change],
         execute: Execute | None,
@@ -112,30 +117,31 @@ class Commits:
     ) -> dict[str, float]:
         if execute is None and not self._dialect.chains_writes:
             with self._database.transaction() as connection:
-                return self._write(statements, values, changes, executing(connection), unsent)
-        execute = execute or self._database.execute
-        values |= as_rows(**_carried_rows(changes))
+                return self._write(kind, values, changes, executing(connection), unsent)
+        execute, carried = execute or self._database.execute, _carried_rows(changes)
+        values |= as_rows(**carried)
         values |= {"is_unsent": unsent, "resend_after": 0 if unsent else self._resend_after}
-        written = dict(map(tuple, execute(statements["runs"], values)))
-        if written and len(statements) > 1:
+        first, *rest = self._statements(kind, *carried)
+        written = dict(map(tuple, execute(first, values)))
+        if written and rest:
             values |= as_rows(written=[{"id": run_id} for run_id in written])
-            for name, statement in statements.items():
-                if name != "runs" and values.get(f"{name}_count", 1):
-                    execute(statement, values)
+            for statement in rest:
+                execute(statement, values)
         return written
 
-    def _statements(self, first: Any, plan: Any = None) -> dict[str, Executable]:
+    def _build(self, kind: _Kind, *parts: str) -> list[Executable]:
+        """Without the writes that have no rows, each of which would cost as much as one row."""
+        first = self._insert_runs() if kind == "create" else self._update_runs(kind == "several")
         first = first.returning(runs.c.id, runs.c.updated_at)
         chained = self._dialect.chains_writes
         written = first.cte("written") if chained else self._dialect.rows("written", id=Text)
-        rest = self._carried(written)
-        if plan is not None:
-            del rest["withdrawn"]
-            rest["plan_row"] = plan
+        rest = {name: each for name, each in self._carried(written).items() if name in parts}
+        if kind == "create":
+            rest["plan_row"] = self._insert_plan()
         if not chained:
-            return {"runs": first, **rest}
+            return [first, *rest.values()]
         writes = (statement.cte(f"write_{name}") for name, statement in rest.items())
-        return {"runs": self._database.hot(select(written).add_cte(*writes))}
+        return [self._database.hot(select(written).add_cte(*writes))]
 
     def _run_rows(self, **more: Any) -> FromClause:
         return self._dialect.rows(
@@ -190,18 +196,15 @@ class Commits:
         due_at = new.now + new.due_in
         # An early look does no harm, and while no indexed column changes, no index is written.
         soon_enough = and_(new.claims.is_not(None), runs.c.due_at.between(new.now, due_at))
-        ids = select(self._dialect.rows("ids", id=Text))
+        named: Any = runs.c.id == bindparam("run", type_=Text)
         if several:
-            free = runs.alias("free").c.id
-            ids = (
-                select(free)
-                .where(self._dialect.among(free, ids))
-                .with_for_update(skip_locked=True, key_share=True)
-            )
+            among, free = self._dialect.among, runs.alias("free").c.id
+            ids = select(free).where(among(free, select(self._dialect.rows("ids", id=Text))))
+            named = among(runs.c.id, ids.with_for_update(skip_locked=True, key_share=True))
         return (
             update(runs)
             .where(runs.c.id == new.id, runs.c.version == new.version)
-            .where(self._dialect.among(runs.c.id, ids))
+            .where(named)
             .where(func.abs(clock - new.now) < new.clock_error)
             .where(~exists().where(gates.c.task == new.claims, gates.c.paused.is_not(None)))
             .values(
@@ -269,7 +272,7 @@ def _run_row(change: Change) -> dict[str, Any]:
     steps, error = run.whereabouts()
     return {
         "steps": f",{','.join(steps)},",
-        "error": storable(error[:MAX_ERROR]),
+        "error": error and storable(error[:MAX_ERROR]),
         "parent_id": parent and parent.run_id,
         "id": run.id,
         "version": change.version,
@@ -311,4 +314,10 @@ def _carried_rows(changes: Sequence[Change]) -> dict[str, list[dict[str, Any]]]:
             body = records.NOTICE.dump(notice)
             sent.append({"run_id": run.id, "id": notice.id, "queue": NOTICES, "body": body})
         sent += ({**letter_row(letter), "run_id": run.id} for letter in effects.letters)
-    return {"changed": changed, "noted": noted, "withdrawn": withdrawn, "sent": sent}
+    parts: dict[str, Any] = {
+        "changed": changed,
+        "noted": noted,
+        "withdrawn": withdrawn,
+        "sent": sent,
+    }
+    return {name: rows for name, rows in parts.items() if rows}

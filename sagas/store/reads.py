@@ -38,7 +38,7 @@ KEPT_LONG = 16
 _ELIDED = "#"  # and the size, in place of a long value; no JSON begins so
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Snapshot:
     """A run as it was at `now` on the database's clock, read just after `read_at` on ours."""
 

@@ -50,7 +50,9 @@ runs = Table(
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
     Index("sagas_runs_key", "key", "saga", unique=True),
-    Index("sagas_runs_state", "state", "id"),
+    # The condition keeps it to queries that name a state. Otherwise a plan that is made while the
+    # table is small may look for an id by reading all of this index.
+    Index("sagas_runs_state", "state", "id", postgresql_where=text("state IS NOT NULL")),
     Index(
         "sagas_runs_due",
         "due_at",

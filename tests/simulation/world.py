@@ -230,20 +230,8 @@ class World:
         actor.tokens += (token := f"t{next(self.numbers)}",)
 
         def chained(run, now):
-            run, effects = decide(run, ending(name, claim, answer), now)
-            for each in effects.send[:1]:
-                if (
-                    not each.remote
-                    and answer.outcome is not Outcome.HANDED_BACK
-                    and token[-1] < "6"
-                ):
-                    run, more = decide(
-                        run,
-                        events.Take(each.operation, each.lookup, each.number, token, LEASE),
-                        now,
-                    )
-                    effects = effects.then(more)
-            return run, effects
+            offer = events.Offer(token, LEASE, lambda _: token[-1] < "6")
+            return decide(run, ending(name, claim, answer), now, offer)
 
         try:
             run = yield from self.commit(actor, run.id, chained, with_it)

@@ -35,7 +35,8 @@ def upgrade() -> None:
         PrimaryKeyConstraint("id"),
     )
     op.create_index("sagas_runs_key", "sagas_runs", ["key", "saga"], unique=True)
-    op.create_index("sagas_runs_state", "sagas_runs", ["state", "id"])
+    by_state = text("state IS NOT NULL")
+    op.create_index("sagas_runs_state", "sagas_runs", ["state", "id"], postgresql_where=by_state)
     due = text("due_at IS NOT NULL")
     op.create_index(
         "sagas_runs_due", "sagas_runs", ["due_at"], postgresql_where=due, sqlite_where=due
