@@ -1,5 +1,6 @@
 """The one way in which a run changes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from sagas.core import (
@@ -15,7 +16,7 @@ from sagas.core import (
 )
 from sagas.core.advance import advance, stranded_at
 from sagas.core.draft import Draft
-from sagas.core.errors import Refused
+from sagas.core.errors import NotFound, Refused
 from sagas.core.events import (
     Answer,
     Cancel,
@@ -37,6 +38,8 @@ from sagas.core.events import (
     Tick,
 )
 from sagas.core.state import Attempt, Cause, Claim, Operation, RunState
+
+Decision = Callable[[RunState, float], tuple[RunState, Effects]]
 
 
 def decide(
@@ -90,6 +93,17 @@ def decide(
     if isinstance(event, Renew):
         repairs.check_retry_helped(draft)
     return draft.run, draft.effects()
+
+
+def deciding(event: Event, saga: str | None = None, offer: Offer | None = None) -> Decision:
+    """With `saga`, a run of another is taken for missing."""
+
+    def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
+        if saga is not None and saga != run.plan.saga:
+            raise NotFound(f"{saga} has no run {run.id}")
+        return decide(run, event, now, offer)
+
+    return decision
 
 
 def held(run: RunState, token: str) -> tuple[str, Claim] | None:

@@ -79,7 +79,8 @@ class Draft:
         remote = policy.remote_lookup if work.lookup else policy.remote
         address = (self.run.id, self.plan.saga, name, work.lookup, work.number)
         batchable = policy.batchable and work.number == 1 and not work.lookup
-        return Message(*address, work.queue, policy.timeout, remote, batchable)
+        ahead = batchable and policy.claimable_ahead
+        return Message(*address, work.queue, policy.timeout, remote, batchable, ahead)
 
 
 def _counts(claim: Claim | None) -> bool:

@@ -194,8 +194,8 @@ class Message:
     queue: str
     timeout: float
     remote: str = ""
-    # It may be claimed ahead of its turn: if its worker then dies, it is simply sent again.
     batchable: bool = False
+    claimable_ahead: bool = False
 
     @property
     def id(self) -> str:

@@ -39,12 +39,17 @@ class Policy:
 
     @cached_property
     def batchable(self) -> bool:
+        return not (self.remote or self.limited)
+
+    @cached_property
+    def claimable_ahead(self) -> bool:
+        """Of its turn in a batch: if its worker then dies, it is simply sent again."""
         resendable = (
             self.idempotent
             and self.attempts > 1
             and self.key_ttl >= 10 * (self.timeout + self.settle)
         )
-        return resendable and not (self.atomic or self.remote or self.limited)
+        return resendable and self.batchable and not self.atomic
 
     @cached_property
     def limited(self) -> bool:

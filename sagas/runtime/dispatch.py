@@ -9,6 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from sagas.core.events import Message
+from sagas.runtime.pace import ROUND
 from sagas.runtime.publisher import Parcel
 from sagas.runtime.remote.commands import compose
 from sagas.store.database import UNAVAILABLE, Execute
@@ -30,17 +31,13 @@ class Dispatcher:
         self._lingering: list[Stamped] = []
         atexit.register(self._flush)
 
-    def publish(self, messages: Sequence[Stamped], execute: Execute | None, alone: bool) -> None:
+    def publish(
+        self, messages: Sequence[Stamped], execute: Execute | None, most: int | None
+    ) -> None:
         self._recent.append(now := monotonic())
-        first, size = messages[0][0], self._engine.pace.batch_size
-        if (
-            len(messages) > 1
-            or alone
-            or now - self._recent[0] > LINGER
-            or not first.batchable
-            or size(first.task) < BURST
-        ):
-            self._send(messages, execute, alone)
+        in_burst = now - self._recent[0] <= LINGER
+        if most or len(messages) > 1 or not in_burst or self._batch_size(messages[0][0]) < BURST:
+            self._send(messages, execute, most)
             return
         with self._lock:
             self._lingering += messages
@@ -53,32 +50,35 @@ class Dispatcher:
         with self._lock:
             messages, self._lingering = self._lingering, []
         if messages:
-            self._send(messages, None, alone=False)
+            self._send(messages, None, None)
 
-    def _send(self, messages: Sequence[Stamped], execute: Execute | None, alone: bool) -> None:
+    def _send(self, messages: Sequence[Stamped], execute: Execute | None, most: int | None) -> None:
         engine, commands = self._engine, {}
         if remote := [message for message, _ in messages if message.remote]:
             with suppress(*UNAVAILABLE):
                 commands = compose(engine, remote)
         ready = [each for each in messages if not each[0].remote or each[0].id in commands]
         lost = [each for each in remote if each.id not in commands]
-        lost += engine.publisher.send(list(self._parcels(ready, alone)), commands)
+        lost += engine.publisher.send(list(self._parcels(ready, most)), commands)
         if lost:
             with suppress(*UNAVAILABLE):  # unmarked, they are still found, only later
                 engine.store.outbox.mark_unsent([message.id for message in lost], execute)
 
-    def _parcels(self, messages: Sequence[Stamped], alone: bool) -> Iterator[Parcel]:
+    def _parcels(self, messages: Sequence[Stamped], most: int | None) -> Iterator[Parcel]:
         """A batch holds one task, and each run once."""
         filling: dict[tuple[str, str], tuple[dict[str, Message], float]] = {}
         for message, sent_at in messages:
-            kind = message.task, message.queue
-            if alone or not message.batchable:
+            if not message.batchable:
                 yield [message], sent_at
                 continue
+            kind = message.task, message.queue
             batch, first_sent_at = filling.setdefault(kind, ({}, sent_at))
             if batch.setdefault(message.run_id, message) is not message:
                 yield [message], sent_at
-            if len(batch) >= self._engine.pace.batch_size(message.task):
+            if len(batch) >= (most or self._batch_size(message)):
                 del filling[kind]
                 yield list(batch.values()), first_sent_at
         yield from ((list(batch.values()), sent_at) for batch, sent_at in filling.values())
+
+    def _batch_size(self, message: Message) -> int:
+        return self._engine.handler_pace.fitting(message.task, ROUND) if message.batchable else 1

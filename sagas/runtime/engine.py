@@ -1,7 +1,8 @@
 """One Celery app's connection to its runs: load, decide, commit, then publish."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from secrets import randbits
@@ -14,9 +15,9 @@ from celery import Celery
 
 from sagas.core import keys
 from sagas.core.cached import cached_property
-from sagas.core.decide import decide
+from sagas.core.decide import Decision, deciding
 from sagas.core.errors import NotFound, Refused
-from sagas.core.events import Effects, Event
+from sagas.core.events import Effects, Event, Message
 from sagas.core.plan import Plan, handler_of
 from sagas.core.state import RunState
 from sagas.definition.blueprint import Blueprint
@@ -33,23 +34,10 @@ from sagas.runtime.settings import Settings, read_settings
 from sagas.runtime.stores import Store
 from sagas.store import schema
 from sagas.store.commits import Change
-from sagas.store.database import Database, Execute
+from sagas.store.database import UNAVAILABLE, Database, Execute
 from sagas.store.reads import Snapshot
 from sagas.store.records import PlanRecord
 from sagas.store.together import Together
-
-Decision = Callable[[RunState, float], tuple[RunState, Effects]]
-
-
-def deciding(event: Event, saga: str | None = None) -> Decision:
-    """With `saga`, a run of another is taken for missing."""
-
-    def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
-        if saga not in (None, run.plan.saga):
-            raise NotFound(f"{saga} has no run {run.id}")
-        return decide(run, event, now)
-
-    return decision
 
 
 class Engine:
@@ -68,7 +56,8 @@ class Engine:
         self._plans: dict[Blueprint, PlanRecord] = {}
         self._deployed: dict[tuple[int, Blueprint], tuple[Plan, Plan]] = {}
         self._store: Store | None = None
-        self.pace = Pace()
+        self.handler_pace = Pace()
+        self.turn_pace = Pace()  # of a task together with those that follow it in place
         self._forget_threads()
         _engines.add(self)
 
@@ -186,7 +175,7 @@ class Engine:
             snapshot, effects = self.commit(
                 run_id, deciding(event, saga), execute=execute, unsent=unsent
             )
-        link.after_commit([Committed(snapshot.run, effects, snapshot.now)])
+        link.after_commit([Committed.of(snapshot, effects)])
         return snapshot, effects
 
     def commit(
@@ -245,13 +234,19 @@ class Engine:
         self.publish(messages, execute)
 
     def publish(
-        self, messages: Sequence[Stamped], execute: Execute | None = None, alone: bool = False
+        self, messages: Sequence[Stamped], execute: Execute | None = None, most: int | None = None
     ) -> None:
-        """With `alone`, none goes in a batch."""
+        """With `most`, they go at once, in batches of that size."""
         if messages:
             with self._lock:
                 dispatcher = self._dispatcher = self._dispatcher or Dispatcher(self)
-            dispatcher.publish(messages, execute, alone)
+            dispatcher.publish(messages, execute, most)
+
+    def pass_on(self, messages: Sequence[Message], most: int) -> None:
+        """To the back of their queue, with a new time so that they are not taken for lost."""
+        if messages:
+            with suppress(*UNAVAILABLE):  # then the sweep does take them for lost
+                self.publish(self.store.outbox.take_again(messages), most=most)
 
     def _unchecked_store(self) -> Store:
         # Asked each time: a test runner moves the project to another database after start-up.

@@ -9,13 +9,12 @@ from time import monotonic
 from celery.exceptions import SoftTimeLimitExceeded
 
 from sagas.core import keys
-from sagas.core.decide import decide, ending, held
-from sagas.core.errors import NotFound
+from sagas.core.decide import Decision, deciding, ending, held
 from sagas.core.events import Answer, Effects, Finding, Message, Offer, Outcome, Report, Take
 from sagas.core.state import Attempt, Claim, Parent, RunState, Standing
 from sagas.definition.calls import Call, bound_call, describe
 from sagas.runtime import tracing
-from sagas.runtime.engine import Decision, Engine, deciding
+from sagas.runtime.engine import Engine
 from sagas.runtime.framework import Atomic, RollBack
 from sagas.runtime.host import Host, Leftover
 from sagas.runtime.links import Committed, Inside, Link
@@ -59,27 +58,41 @@ def call_atomically(call: Call, atomic: Atomic, place: Parent, link: Link) -> An
     return answer
 
 
-class Delivery:
-    """What one broker message allows: its time limit, its queue, and the claims made under it."""
+@dataclass(frozen=True)
+class Received:
+    """A broker message, as the worker got it."""
 
-    def __init__(self, engine: Engine, host: Host, time_limit: float | None) -> None:
-        self.engine, self.host, self.queue = engine, host, ""
+    task_id: str
+    hostname: str
+    host: Host
+    sent_at: float
+    ends_at: float  # when its time limit ends this process, on the monotonic clock
+
+
+class Delivery:
+    """One turn under a broker message: its queue, and the claims made in it."""
+
+    def __init__(self, engine: Engine, received: Received, queue: str = "") -> None:
+        self.engine, self.received, self.host, self.queue = engine, received, received.host, queue
         self._lease = engine.lease
         self._began = monotonic()
-        self._time_limit = time_limit if host.kills_at_time_limit else None
         self._tokens: list[str] = []
 
-    def take(self, saga: str, run_id: str, operation: str, lookup: bool, number: int) -> Job | None:
-        take = Take(operation, lookup, number, self.new_token(), self.engine.settings.lease)
+    def take(self, message: Message, known: Snapshot | None = None) -> Job | None:
+        token = self.new_token()
+        taking = self.taking(message, token)
 
         def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
-            if run.plan.saga != saga:
-                raise NotFound
-            if (known := run.operations.get(operation)) and known.queued:
-                self.queue = known.queued.queue
-            return decide(run, take, now)
+            if (operation := run.operations.get(message.operation)) and operation.queued:
+                self.queue = operation.queued.queue
+            return taking(run, now)
 
-        return self.store(decision, None, Leftover(run_id, take.token))
+        if job := self.store(decision, known, Leftover(message.run_id, token)):
+            self.reached(job)
+        return job
+
+    def reached(self, job: Job) -> None:
+        self._lease.reach(self.queue, min(self.received.sent_at, job.snapshot.now))
 
     def perform(self, job: Job) -> tuple[Outcome, Job | None]:
         """Returns what came of the job, and the next one if the same commit claimed it."""
@@ -119,7 +132,7 @@ class Delivery:
             else:
                 answer = call(framework.finish)
             finish(answer)
-        self.engine.pace.note(task, monotonic() - began)
+        self.engine.handler_pace.note(task, monotonic() - began)
         if call.error:
             log_error(f"run={run.id} step={job.operation} raised", call.error)
         return answer, committed
@@ -128,13 +141,12 @@ class Delivery:
         self, report: Report | Finding, token: str, may_claim: Callable[[Message], bool]
     ) -> Decision:
         """The report, and in the same commit the claim on what follows from it."""
+        return deciding(report, offer=Offer(token, self.engine.settings.lease, may_claim))
 
-        offer = Offer(token, self.engine.settings.lease, may_claim)
-        return lambda run, now: decide(run, report, now, offer)
-
-    def taking(self, message: Message, token: str) -> Take:
+    def taking(self, message: Message, token: str) -> Decision:
         lease = self.engine.settings.lease
-        return Take(message.operation, message.lookup, message.number, token, lease)
+        take = Take(message.operation, message.lookup, message.number, token, lease)
+        return deciding(take, message.saga)
 
     def may_run_in_place(self, message: Message) -> bool:
         return (
@@ -168,9 +180,7 @@ class Delivery:
         except SoftTimeLimitExceeded:
             self.host.leave(leftover)  # this process is about to be ended; its parent is not
             return None
-        return self._announce(
-            snapshot, [Committed(snapshot.run, effects, snapshot.now)], leftover.token
-        )
+        return self._announce(snapshot, [Committed.of(snapshot, effects)], leftover.token)
 
     def new_token(self) -> str:
         self._tokens.append(token := self._lease.hold())
@@ -212,11 +222,11 @@ class Delivery:
             return Answer(Outcome.TRY_AGAIN, describe(error)), None
         return answer, (
             snapshot,
-            [Committed(snapshot.run, effects, snapshot.now), *inside.committed],
+            [Committed.of(snapshot, effects), *inside.committed],
         )
 
     def _fits(self, seconds: float) -> bool:
-        return self._time_limit is None or monotonic() - self._began + seconds < self._time_limit
+        return monotonic() + seconds < self.received.ends_at
 
     def _announce(self, snapshot: Snapshot, committed: list[Committed], token: str) -> Job | None:
         with suppress(SoftTimeLimitExceeded):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class Host:
     sends_events: bool = False
     rate_limited: frozenset[str] = frozenset()
     kills_at_time_limit: bool = False
+    threads: Executor | None = None  # of a threads pool
 
     @property
     def stopping(self) -> bool:

@@ -1,11 +1,12 @@
 """Delivers letters: at once after their commit, and from the sweep if that did not happen."""
 
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from sagas.core.decide import decide
+from sagas.core.decide import deciding
 from sagas.core.errors import NotFound
 from sagas.core.events import Errand, Letter
 from sagas.runtime import gating
@@ -21,15 +22,17 @@ SECONDS = 1  # one letter may lead to the next, and the caller may be a web requ
 
 
 def deliver(engine: "Engine", letters: Sequence[Letter]) -> None:
-    pending, out_of_time = list(letters), monotonic() + SECONDS
+    pending, out_of_time = deque(letters), monotonic() + SECONDS
     with suppress(*UNAVAILABLE):
         while pending and monotonic() < out_of_time:
-            batch = [each for each in pending if each.errand is Errand.LOCKS][:BATCH] or pending[:1]
-            taken = {each.id for each in batch}
-            pending = [each for each in pending if each.id not in taken]
+            batch = [pending.popleft()]
+            while pending and batch[0].errand is pending[0].errand is Errand.LOCKS:
+                batch.append(pending.popleft())
+                if len(batch) == BATCH:
+                    break
             try:
                 pending += _act_on(engine, batch)
-                engine.store.outbox.drop([*taken])
+                engine.store.outbox.drop([each.id for each in batch])
             except UNAVAILABLE:
                 raise
             except Exception as error:
@@ -59,8 +62,8 @@ def _act_on(engine: "Engine", batch: list[Letter]) -> Sequence[Letter]:
         gating.let_through(engine, letter.subject, 1)
         return ()
     try:
-        snapshot, effects = engine.commit(letter.run_id, lambda run, now: decide(run, letter, now))
+        snapshot, effects = engine.commit(letter.run_id, deciding(letter))
     except NotFound:  # pruned
         return ()
-    engine.send([Committed(snapshot.run, effects, snapshot.now)])
+    engine.send([Committed.of(snapshot, effects)])
     return effects.letters

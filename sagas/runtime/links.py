@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sagas.core.events import Effects
 from sagas.core.state import RunState
 from sagas.store.database import Execute, executing
+from sagas.store.reads import Snapshot
 
 if TYPE_CHECKING:
     from sagas.runtime.engine import Engine
@@ -16,6 +17,10 @@ class Committed(NamedTuple):
     run: RunState
     effects: Effects
     at: float
+
+    @classmethod
+    def of(cls, after: Snapshot, effects: Effects) -> "Committed":
+        return cls(after.run, effects, after.now)
 
 
 class Link:

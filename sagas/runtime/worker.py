@@ -12,6 +12,7 @@ from typing import Any
 
 from celery import bootsteps, signals
 from celery.concurrency.prefork import TaskPool as Prefork
+from celery.concurrency.thread import TaskPool as Threads
 
 from sagas.core.errors import NotFound, SagaError
 from sagas.runtime import coordinator, subscribing
@@ -84,6 +85,7 @@ class Watch(bootsteps.StartStopStep):  # type: ignore[misc]
                 rate_limited=frozenset(
                     name for name, limit in sender.task_buckets.items() if limit
                 ),
+                threads=sender.pool.executor if isinstance(sender.pool, Threads) else None,
             )
 
     def _bounce(self, name: object, id: object, **_: Any) -> None:

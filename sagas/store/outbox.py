@@ -64,6 +64,7 @@ class Outbox:
         self._take_unsent = take(*ready, row.unsent, order=row.resend_at)
         self._take_older = take(*ready, row.sent_at < bindparam("before"), order=row.sent_at)
         self._take_named = take(named, row.unsent, order=row.id)
+        self._take_again = take(named, ready[0], order=row.id)
         self._take_ready = take(*ready, order=row.sent_at)
         new = database.dialect.rows("letters", id=Text, queue=Text, body=Text).c
         first_sent = {
@@ -124,6 +125,11 @@ class Outbox:
     def take_committed(self, ids: Sequence[str]) -> list[tuple[Message, float]]:
         """Those of these messages that exist by now, and that no sweeper has taken."""
         return self._take(self._take_named, {"most": len(ids), **id_rows(ids)})
+
+    def take_again(self, some: Sequence[Message]) -> list[tuple[Message, float]]:
+        """Those of these messages, all of one queue, that still wait in it."""
+        values = {"queue_name": some[0].queue, "most": len(some)} | id_rows(m.id for m in some)
+        return sorted(self._take(self._take_again, values), key=lambda each: each[0].run_id)
 
     def take_notices(self, most: int) -> list[Notice]:
         """They come up again, after a pause, until they are dropped."""

@@ -14,13 +14,14 @@ from typing import Any, TypeVar, cast
 from celery import Celery
 from cryptography.fernet import Fernet
 
+from sagas.core.decide import Decision, deciding
 from sagas.core.errors import SagaError
 from sagas.core.events import Effects, Entry, Errand, Letter, Message
 from sagas.core.state import Locking, State
 from sagas.definition.codec import Storage
 from sagas.definition.secrets import Keyring
 from sagas.runtime import installation
-from sagas.runtime.engine import Decision, Engine, deciding
+from sagas.runtime.engine import Engine
 from sagas.runtime.framework import Framework
 from sagas.runtime.links import Committed, Link
 from sagas.runtime.settings import Services, Settings, read_services

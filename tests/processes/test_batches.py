@@ -11,7 +11,7 @@ from sqlalchemy import event, text
 from sagas import Saga
 from sagas.core.decide import decide
 from sagas.core.events import Cancel
-from sagas.runtime import tasks
+from sagas.runtime import in_place, tasks
 from sagas.runtime.host import STAMP, Host
 from sagas.store.commits import Change
 from tests.apps.orders import Order
@@ -112,7 +112,7 @@ class Counted:
         monkeypatch.setattr(
             database._prepared, "run", lambda *given: self.statements.append(given) or run(*given)
         )
-        monkeypatch.setattr(cluster.engine.pace, "note", lambda *_: None)
+        monkeypatch.setattr(cluster.engine.handler_pace, "note", lambda *_: None)
         monkeypatch.setattr("sagas.runtime.batches.TOO_LONG", 60)
         monkeypatch.setattr("sagas.runtime.execution.IN_PLACE_SECONDS", 60)
         monkeypatch.setattr("sagas.store.commits.MAX_CLOCK_ERROR", 60)
@@ -124,7 +124,7 @@ class Counted:
                 self.messages.append(message)
                 args, _, hidden = message.decode()
                 request = {**message.headers, **hidden, STAMP: Host(self.cluster.folder / "host")}
-                tasks._tracer(self.cluster.app.tasks[request["task"]])(
+                in_place.tracer(self.cluster.app.tasks[request["task"]])(
                     request["id"], args, {}, request
                 )
 

@@ -54,4 +54,4 @@ def _park(engine: "Engine", message: Message, reason: str) -> None:
         return run, effects
 
     snapshot, effects = engine.commit(message.run_id, decision)
-    engine.announce([Committed(snapshot.run, effects, snapshot.now)])
+    engine.announce([Committed.of(snapshot, effects)])

@@ -9,7 +9,7 @@ from typing import Any
 from kombu import Consumer, Producer
 
 from sagas.core import keys
-from sagas.core.decide import held
+from sagas.core.decide import deciding, held
 from sagas.core.errors import InvalidInput, NotFound, Refused, SagaError
 from sagas.core.events import Answer, Finding, Outcome, Report, Take
 from sagas.core.plan import COMPENSATE, action_of, handler_of
@@ -18,7 +18,7 @@ from sagas.definition.arguments import context_of
 from sagas.definition.calls import describe
 from sagas.definition.names import service_of
 from sagas.runtime import replying
-from sagas.runtime.engine import Engine, deciding
+from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed, Link
 from sagas.runtime.logs import log_error, logger
 from sagas.runtime.publisher import connect, hang_up
@@ -119,7 +119,7 @@ class Inbox:
         _command(engine, to.saga, to.operation, to.lookup)
         take = Take(to.operation, to.lookup, to.number, request.token, 0, request.guarded)
         snapshot, effects = engine.commit(to.run_id, deciding(take, to.saga))
-        engine.announce([Committed(snapshot.run, effects, snapshot.now)])
+        engine.announce([Committed.of(snapshot, effects)])
         run, found = snapshot.run, held(snapshot.run, request.token)
         if found is None:
             return None

@@ -16,13 +16,14 @@ from sagas.definition.context import Context
 from sagas.definition.participants import Participant
 from sagas.runtime import tracing
 from sagas.runtime.framework import Framework
+from sagas.runtime.in_place import AttemptFailed, shown
 from sagas.runtime.logs import log_error, logger
 from sagas.runtime.remote import envelopes
 from sagas.runtime.remote.barrier import BaseBarrier
 from sagas.runtime.remote.envelopes import ClaimRequest, Command, Grant, ReportRequest, Said
 from sagas.runtime.remote.line import Line, Unanswered
 from sagas.runtime.settings import Services, read_services
-from sagas.runtime.tasks import OPTIONS, AttemptFailed, shown
+from sagas.runtime.tasks import OPTIONS
 
 
 @dataclass(frozen=True)
