@@ -11,6 +11,7 @@ OPEN = text(
     "SELECT 1 FROM sagas_runs WHERE state IN ('started', 'pending', 'compensating') LIMIT 1"
 )
 FIELDS = {"text": "x" * option("bytes", 0), "items": list(range(option("items", 0)))}
+PER_CALL = 640
 engine = installation.current()
 
 
@@ -20,7 +21,8 @@ def sql(statement):
 
 def start_all(keys):
     if option("many"):
-        order.start_many({"key": key, **FIELDS} for key in keys)
+        for first in range(0, len(keys), PER_CALL):
+            order.start_many({"key": key, **FIELDS} for key in keys[first : first + PER_CALL])
     else:
         for key in keys:
             order.start({"key": key, **FIELDS})

@@ -206,7 +206,7 @@ class Message:
         return keys.task_name(self.saga, self.operation, self.lookup)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Notice:
     """A lifecycle event, for whoever listens."""
 
@@ -220,6 +220,11 @@ class Notice:
 
     @property
     def id(self) -> str:
+        """In the outbox."""
+        return f"{self.run_id}:notice/{self.sequence}"
+
+    @property
+    def event_id(self) -> str:
         return keys.event_id(self.run_id, f"lifecycle/{self.sequence}")
 
 

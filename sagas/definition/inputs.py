@@ -1,10 +1,12 @@
 """A saga's input: its business key, whether two are the same, and reading one field of it."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import date, datetime
 from enum import Enum
+from functools import cache
 from hashlib import sha256
 from typing import Any
 from uuid import UUID
@@ -20,9 +22,11 @@ from sagas.definition.secrets import Keyring, masked
 
 MAX_KEY_BYTES = 512
 PRUNED = "$sagas.pruned"
+_PLAIN = {str, int, float, bool, type(None)}
+_UNPRINTABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ValidInput:
     """An input that has been validated and encoded."""
 
@@ -124,28 +128,32 @@ def key_part(value: object, label: str) -> str:
         kind = type(value).__name__
         raise InvalidInput(f"{label} must be text, an integer, a UUID or a date, not {kind}")
     text = str(value)
-    if not text.strip() or any(each < " " or "\ud800" <= each <= "\udfff" for each in text[:1000]):
+    if not text.strip() or _UNPRINTABLE.search(text):
         raise InvalidInput(f"{label} must not be blank or hold control characters")
     return text
 
 
 def _parts(value: object) -> dict[Any, Any] | None:
     if isinstance(value, BaseModel):
-        return dict(value)
+        return vars(value) | (value.model_extra or {})
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else None
 
 
+@cache
+def _made_by_factories(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(name for name, info in model.model_fields.items() if info.default_factory)
+
+
 def _generated(value: object, path: str) -> Iterator[str]:
-    unset = set()
+    unset = frozenset[str]()
     if isinstance(value, BaseModel):
-        made = {name for name, info in type(value).model_fields.items() if info.default_factory}
-        unset = made - value.model_fields_set
+        unset = _made_by_factories(type(value)) - value.model_fields_set
     for name, part in (_parts(value) or {}).items():
         if name in unset:
             yield f"{path}/{name}"
-        elif isinstance(part, BaseModel | list | tuple | dict):
+        elif type(part) not in _PLAIN:
             yield from _generated(part, f"{path}/{name}")
 
 

@@ -30,7 +30,7 @@ def publish_some(engine: Engine) -> int:
 
 def _events(notices: list[Notice], runs: dict[str, Snapshot]) -> list[tuple[str, str, str]]:
     return [
-        (f"{each.saga}.{each.state}", each.id, _envelope(each, runs.get(each.run_id)))
+        (f"{each.saga}.{each.state}", each.event_id, _envelope(each, runs.get(each.run_id)))
         for each in notices
     ]
 
@@ -43,7 +43,7 @@ def _envelope(notice: Notice, snapshot: Snapshot | None) -> str:
             result = stored_result(snapshot.run, name)
             data[name] = masked(result) if result else fields.get(name)
     envelope = {
-        "id": notice.id,
+        "id": notice.event_id,
         "type": notice.type,
         "saga": notice.saga,
         "run_id": notice.run_id,

@@ -25,7 +25,7 @@ BATCH_RUNS = 500
 BATCH_BYTES = 4 * 1024 * 1024
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Started:
     run_id: str
     created: bool
@@ -139,7 +139,7 @@ class _Batch:
             yield keys
 
     def _new_run(self, accepted: ValidInput) -> NewRun:
-        progress = replace(self._origin, locks=accepted.locks)
+        progress = replace(self._origin, locks=accepted.locks) if accepted.locks else self._origin
         run = RunState(self._new_id(), self._plan.plan, progress=progress)
         run, effects = decide(run, Start(), 0)
         return NewRun(Change(run, effects, 0, 0), accepted.key, accepted.stored, accepted.generated)

@@ -88,7 +88,7 @@ history = Table(
 messages = Table(
     "sagas_messages",
     metadata,
-    Column("id", Text, primary_key=True),
+    Column("id", RunId, primary_key=True),  # most begin with their run's
     Column("queue", Text, nullable=False),
     Column("body", Text, nullable=False),
     Column("unsent", Boolean, nullable=False),

@@ -64,7 +64,8 @@ def upgrade() -> None:
 
     op.create_table(
         "sagas_messages",
-        *_required(Text, "id", "queue", "body"),
+        *_required(_RUN_ID, "id"),
+        *_required(Text, "queue", "body"),
         *_required(Boolean, "unsent"),
         *_required(Integer, "sends"),
         *_required(Double, "sent_at", "resend_at"),
