@@ -16,6 +16,7 @@ STEPS = option("steps", 4)
 
 class Order(BaseModel):
     key: str
+    account: int = 1
     text: str = ""
     items: list[int] = []
 
@@ -46,7 +47,8 @@ def as_flow():
 
 
 def as_saga():
-    saga = sagas.Saga("order", input=Order, key="key")
+    locks = {"own_lock": ["order:{key}"], "one_lock": ["account:{account}"]}.get(given.work, [])
+    saga = sagas.Saga("order", input=Order, key="key", locks=locks)
     if given.work == "each":
         saga.step(name="item", each={"item": "items"}, **OPTIONS)(lambda key, item: item)
         return saga

@@ -34,7 +34,7 @@ class Desk:
 
     @property
     def execute(self) -> Execute:
-        return self.engine.framework.link(self.engine).execute
+        return self.engine.framework.link(self.engine).search
 
     def saga(self, name: str) -> Blueprint:
         if name not in self.engine.sagas:

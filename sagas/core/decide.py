@@ -26,6 +26,7 @@ from sagas.core.events import (
     Event,
     Finding,
     Letter,
+    Message,
     Offer,
     Outcome,
     Renew,
@@ -58,9 +59,7 @@ def decide(
                 draft.offer = offer
             _hear(draft, event)
         case Take():
-            known = run.operations.get(event.operation)
-            queued = known and known.queued
-            if not queued or (queued.lookup, queued.number) != (event.lookup, event.number):
+            if not is_queued(run, event):
                 return run, Effects()
             claims.take(draft, event)
         case Start():
@@ -104,6 +103,12 @@ def deciding(event: Event, saga: str | None = None, offer: Offer | None = None) 
         return decide(run, event, now, offer)
 
     return decision
+
+
+def is_queued(run: RunState, work: Message | Take) -> bool:
+    known = run.operations.get(work.operation)
+    queued = known.queued if known else None
+    return queued is not None and (queued.lookup, queued.number) == (work.lookup, work.number)
 
 
 def held(run: RunState, token: str) -> tuple[str, Claim] | None:

@@ -1,12 +1,15 @@
 """Encrypts the secrets inside stored JSON, and keeps them out of stored text."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from pydantic_core import from_json, to_json
 
 from sagas.core.errors import ConfigurationError
+
+# Imported only where there are keys, since it takes 6 MB of each process.
+if TYPE_CHECKING:
+    from cryptography.fernet import MultiFernet
 
 MARKER = "$sagas.secret"
 MASK = "**********"
@@ -18,7 +21,7 @@ class Keyring:
     def __init__(self, keys: Sequence[str | bytes], setting: str = "saga_secret_keys") -> None:
         self._setting = setting
         try:
-            self._fernet = MultiFernet([Fernet(key) for key in keys]) if keys else None
+            self._fernet = _fernet_of(keys) if keys else None
         except (ValueError, TypeError):
             raise ConfigurationError(
                 f"{setting} must hold Fernet keys, as Fernet.generate_key() makes them"
@@ -53,6 +56,8 @@ class Keyring:
         return self._keys().encrypt(to_json(plain)).decode()
 
     def _decrypt(self, token: str) -> Any:
+        from cryptography.fernet import InvalidToken
+
         try:
             return from_json(self._keys().decrypt(token))
         except InvalidToken:
@@ -61,12 +66,18 @@ class Keyring:
                 "after the newer ones"
             ) from None
 
-    def _keys(self) -> MultiFernet:
+    def _keys(self) -> "MultiFernet":
         if self._fernet is None:
             raise ConfigurationError(
                 f"a value holds a secret, so {self._setting} must be set: a list of Fernet keys"
             )
         return self._fernet
+
+
+def _fernet_of(keys: Sequence[str | bytes]) -> "MultiFernet":
+    from cryptography.fernet import Fernet, MultiFernet
+
+    return MultiFernet([Fernet(key) for key in keys])
 
 
 def masked(stored: str) -> Any:

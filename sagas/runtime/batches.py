@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from sagas.core.decide import Decision
+from sagas.core.decide import Decision, is_queued
 from sagas.core.events import Answer, Message, Outcome, Report
 from sagas.runtime import in_place
 from sagas.runtime.engine import Engine
@@ -22,7 +22,6 @@ from sagas.runtime.host import Leftover
 from sagas.runtime.links import Committed
 from sagas.runtime.logs import log_error
 from sagas.runtime.pace import ROUND, TOO_LONG
-from sagas.store.commits import Change
 from sagas.store.database import UNAVAILABLE
 from sagas.store.reads import Snapshot
 
@@ -77,6 +76,8 @@ class Batch:
         by_run, pending, unfit = {each.run_id: each for each in messages}, [], []
         for snapshot in self._engine.store.reads.load(list(by_run)):
             message, token = by_run[snapshot.run.id], self._delivery.new_token()
+            if not is_queued(snapshot.run, message):
+                continue
             if snapshot.run.plan.policy(message.operation).claimable_ahead:
                 pending.append(_Pending(snapshot, self._delivery.taking(message, token), token))
             else:  # not under this worker's code
@@ -137,24 +138,15 @@ class Batch:
 
     def _commit(self, pending: list[_Pending]) -> list[Job]:
         """Together if that works. A run that has changed meanwhile is stored by itself."""
-        changes, saved = {}, {}
-        for each in pending:
-            now = each.snapshot.clock()
-            run, effects = each.decision(each.snapshot.run, now)
-            if effects:
-                changes[run.id] = Change(run, effects, each.snapshot.version, now, estimated=True)
-        read_at = monotonic()
+        engine, saved = self._engine, {}
         with suppress(*UNAVAILABLE, SoftTimeLimitExceeded):
-            saved = self._engine.store.commits.save(list(changes.values())) if changes else {}
+            saved = engine.commit_together([(each.snapshot, each.decision) for each in pending])
         with suppress(SoftTimeLimitExceeded):
-            self._engine.announce(
-                [Committed(changes[id].run, changes[id].effects, at) for id, at in saved.items()]
-            )
+            engine.announce([Committed.of(*each) for each in saved.values()])
         jobs = []
         for snapshot, decision, token, report in pending:
             if (run_id := snapshot.run.id) in saved:
-                after = snapshot.followed_by(changes[run_id].run, saved[run_id], read_at)
-                jobs.append(job_in(after, token))
-            elif report or run_id in changes:
+                jobs.append(job_in(saved[run_id][0], token))
+            else:
                 jobs.append(self._delivery.store(decision, None, Leftover(run_id, token, report)))
         return list(filter(None, jobs))

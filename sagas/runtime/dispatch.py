@@ -1,6 +1,5 @@
 """Turns the outbox's messages into the broker's: commands get data, and a burst is batched."""
 
-import atexit
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -29,7 +28,6 @@ class Dispatcher:
         self._engine, self._lock = engine, Lock()
         self._recent: deque[float] = deque([-LINGER], maxlen=BURST)
         self._lingering: list[Stamped] = []
-        atexit.register(self._flush)
 
     def publish(
         self, messages: Sequence[Stamped], execute: Execute | None, most: int | None
@@ -42,11 +40,11 @@ class Dispatcher:
         with self._lock:
             self._lingering += messages
             if len(self._lingering) == 1:
-                timer = Timer(LINGER, self._flush)
+                timer = Timer(LINGER, self.flush)
                 timer.daemon = True
                 timer.start()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         with self._lock:
             messages, self._lingering = self._lingering, []
         if messages:

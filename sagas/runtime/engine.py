@@ -1,5 +1,6 @@
 """One Celery app's connection to its runs: load, decide, commit, then publish."""
 
+import atexit
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from time import monotonic, time_ns
 from uuid import UUID
 from weakref import WeakSet
 
-from celery import Celery
+from celery import Celery, signals
 
 from sagas.core import keys
 from sagas.core.cached import cached_property
@@ -219,11 +220,30 @@ class Engine:
                     decision = if_paused
             known, shares = None, False
 
+    def commit_together(
+        self, decisions: Sequence[tuple[Snapshot, Decision]]
+    ) -> dict[str, tuple[Snapshot, Effects]]:
+        """One statement, and one try, for runs that differ. The rest are left to `commit`."""
+        changes = {}
+        for before, decision in decisions:
+            run, effects = decision(before.run, now := before.clock())
+            if effects:
+                changes[run.id] = Change(run, effects, before.version, now, estimated=True)
+        read_at = monotonic()
+        saved = self.store.commits.save(list(changes.values())) if changes else {}
+        return {
+            run_id: (before.followed_by(changes[run_id].run, at, read_at), changes[run_id].effects)
+            for before, _ in decisions
+            if (at := saved.get(run_id := before.run.id)) is not None
+        }
+
     def announce(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
         """What follows a commit."""
         self.send(committed, execute)
         if mail := [letter for each in committed for letter in each.effects.letters]:
-            letters.deliver(self, mail)
+            self._courier.deliver(mail)
+            if self.framework.under_test:  # whose database may be dropped next
+                self._courier.finish()
 
     def send(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
         for run, effects, _ in committed:
@@ -248,6 +268,12 @@ class Engine:
             with suppress(*UNAVAILABLE):  # then the sweep does take them for lost
                 self.publish(self.store.outbox.take_again(messages), most=most)
 
+    def flush(self) -> None:
+        """Before a process ends. What it left behind would wait for the sweep."""
+        self._courier.finish()
+        if self._dispatcher:
+            self._dispatcher.flush()
+
     def _unchecked_store(self) -> Store:
         # Asked each time: a test runner moves the project to another database after start-up.
         url = self.framework.database_url(self.settings.database_url) or self.settings.fallback_url
@@ -269,6 +295,7 @@ class Engine:
     def _forget_threads(self) -> None:
         self._lock = RLock()
         self.awaiting_commit = AwaitingCommit(self)
+        self._courier = letters.Courier(self)
         self._load_together = Together[str, Snapshot](lambda ids: self.store.reads.load_apart(ids))
         self._save_together = Together[Change, float](
             lambda each: self.store.commits.save_apart(each)
@@ -278,3 +305,12 @@ class Engine:
 
 _engines: WeakSet[Engine] = WeakSet()
 os.register_at_fork(after_in_child=lambda: [each._forget_threads() for each in _engines])  # type: ignore[func-returns-value]
+
+
+def _flush_all(**_: object) -> None:
+    for engine in list(_engines):
+        engine.flush()
+
+
+atexit.register(_flush_all)
+signals.worker_process_shutdown.connect(_flush_all)  # a pool process skips `atexit`

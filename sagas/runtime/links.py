@@ -34,6 +34,11 @@ class Link:
         return self.engine.database.execute
 
     @property
+    def search(self) -> Execute:
+        """For an operator's questions about many runs."""
+        return self.engine.database.search
+
+    @property
     def in_transaction(self) -> bool:
         """Whether what is written now commits only when the caller says so."""
         return False

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from threading import Timer
 from time import monotonic
 
+from sagas.core.decide import is_queued
 from sagas.core.events import Message
 from sagas.runtime import in_place
 from sagas.runtime.engine import Engine
@@ -31,8 +32,9 @@ class Turns:
         kept = len(messages) if len(messages) <= 2 * size else size
         engine.pass_on(messages[kept:], most=size)
         by_run = {each.run_id: each for each in messages[:kept]}
-        runs = {each.run.id: each for each in engine.store.reads.load(list(by_run))}
-        self._waiting += [(by_run[run_id], runs[run_id]) for run_id in sorted(runs)]
+        for known in sorted(engine.store.reads.load(list(by_run)), key=lambda each: each.run.id):
+            if is_queued(known.run, message := by_run[known.run.id]):
+                self._waiting.append((message, known))
         timer = Timer(self._seconds, self._give_up)
         timer.daemon = True
         timer.start()

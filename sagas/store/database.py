@@ -125,6 +125,11 @@ class Database:
             return rows
         return self.run(lambda connection: executing(connection)(statement, values))
 
+    def search(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
+        """For a query whose best plan depends on its values, which `execute` does not look at."""
+        with self._gate, self._transactions.connect() as connection:
+            return executing(connection)(statement, values)
+
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
         with self._gate, self._transactions.begin() as connection:

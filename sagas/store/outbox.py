@@ -60,7 +60,7 @@ class Outbox:
             )
 
         ready = (row.queue == bindparam("queue_name"), row.resend_at <= now)
-        named = row.id.in_(select(database.dialect.rows("ids", id=Text)))
+        named = database.dialect.among(row.id, select(database.dialect.rows("ids", id=Text)))
         self._take_unsent = take(*ready, row.unsent, order=row.resend_at)
         self._take_older = take(*ready, row.sent_at < bindparam("before"), order=row.sent_at)
         self._take_named = take(named, row.unsent, order=row.id)
@@ -100,7 +100,7 @@ class Outbox:
         )
         self._hold_back = update(messages).where(named).values(queue=bindparam("to", type_=Text))
         self._hurry = update(messages).where(named).values(resend_at=clock)
-        self._drop = delete(messages).where(named)
+        self._drop = database.hot(delete(messages).where(named))
         self._mark = update(messages).where(named).values(unsent=True, resend_at=later(retry_after))
         self._next_queue = (
             select(row.queue, row.sent_at)

@@ -8,8 +8,9 @@ from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table,
 
 metadata = MetaData()
 
-# Compared byte by byte in any locale, so that a range of ids is a range of time.
-RunId = Text().with_variant(Text(collation="C"), "postgresql")
+# Compared byte by byte in any locale, so that a range of ids is a range of time, and a search for
+# the beginning of a key can use its index.
+Bytewise = Text().with_variant(Text(collation="C"), "postgresql")
 
 
 def _partial_index(name: str, flag: str, *columns: str, unique: bool = False) -> Index:
@@ -33,9 +34,9 @@ PRUNED = "pruned "
 runs = Table(
     "sagas_runs",
     metadata,
-    Column("id", RunId, primary_key=True),
+    Column("id", Bytewise, primary_key=True),
     Column("saga", Text, nullable=False),
-    Column("key", Text, nullable=False),
+    Column("key", Bytewise, nullable=False),
     Column("plan_id", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("version", Integer, nullable=False),
@@ -45,7 +46,7 @@ runs = Table(
     # For operators' queries: `,step,step,` and the latest setback. See `RunState.whereabouts`.
     Column("steps", Text, nullable=False),
     Column("error", Text, nullable=False),
-    Column("parent_id", RunId),
+    Column("parent_id", Bytewise),
     Column("due_at", Double),
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
@@ -64,7 +65,7 @@ runs = Table(
 operations = Table(
     "sagas_operations",
     metadata,
-    Column("run_id", RunId, primary_key=True),
+    Column("run_id", Bytewise, primary_key=True),
     # The items of a step with `each` lie apart, so that a run loads without its finished ones.
     Column("item", Boolean, primary_key=True),
     Column("name", Text, primary_key=True),
@@ -77,7 +78,7 @@ operations = Table(
 history = Table(
     "sagas_history",
     metadata,
-    Column("run_id", RunId, primary_key=True),
+    Column("run_id", Bytewise, primary_key=True),
     Column("version", Integer, primary_key=True),
     Column("at", Double, nullable=False),
     Column("entries", Text, nullable=False),
@@ -88,7 +89,7 @@ history = Table(
 messages = Table(
     "sagas_messages",
     metadata,
-    Column("id", RunId, primary_key=True),  # most begin with their run's
+    Column("id", Bytewise, primary_key=True),  # most begin with their run's
     Column("queue", Text, nullable=False),
     Column("body", Text, nullable=False),
     Column("unsent", Boolean, nullable=False),
@@ -113,7 +114,7 @@ subscriptions = Table(
 locks = Table(
     "sagas_locks",
     metadata,
-    Column("run_id", RunId, primary_key=True),
+    Column("run_id", Bytewise, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("arrival", Double, nullable=False),
     Column("tenure", Integer, nullable=False),

@@ -184,6 +184,8 @@ class _MemoryLink(Link):
     def execute(self) -> Execute:
         return no_database
 
+    search = execute
+
     @contextmanager
     def writing(self, several: bool) -> Iterator[Execute]:
         yield no_database

@@ -107,6 +107,8 @@ class _DjangoLink(Link):
     def execute(self) -> Execute:
         return executing(self.alias)
 
+    search = execute
+
     @property
     def in_transaction(self) -> bool:
         return connections[self.alias].in_atomic_block or not self.hears_of_commit

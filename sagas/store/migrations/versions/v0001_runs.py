@@ -8,7 +8,7 @@ from sqlalchemy import Boolean, Column, Double, Integer, PrimaryKeyConstraint, T
 revision = "0001"
 down_revision = None
 
-_RUN_ID = Text().with_variant(Text(collation="C"), "postgresql")
+_BYTEWISE = Text().with_variant(Text(collation="C"), "postgresql")
 
 
 def _required(kind: Any, *names: str) -> list[Column[Any]]:
@@ -25,11 +25,13 @@ def upgrade() -> None:
 
     op.create_table(
         "sagas_runs",
-        *_required(_RUN_ID, "id"),
-        *_required(Text, "saga", "key", "plan_id", "state"),
+        *_required(_BYTEWISE, "id"),
+        *_required(Text, "saga"),
+        *_required(_BYTEWISE, "key"),
+        *_required(Text, "plan_id", "state"),
         *_required(Integer, "version"),
         *_required(Text, "progress", "input", "generated", "steps", "error"),
-        Column("parent_id", _RUN_ID),
+        Column("parent_id", _BYTEWISE),
         Column("due_at", Double),
         *_required(Double, "created_at", "updated_at"),
         PrimaryKeyConstraint("id"),
@@ -44,7 +46,7 @@ def upgrade() -> None:
 
     op.create_table(
         "sagas_operations",
-        *_required(_RUN_ID, "run_id"),
+        *_required(_BYTEWISE, "run_id"),
         *_required(Boolean, "item"),
         *_required(Text, "name"),
         *_required(Boolean, "live_item"),
@@ -55,7 +57,7 @@ def upgrade() -> None:
     op.create_index("sagas_operations_live", "sagas_operations", ["run_id"], **_where("live_item"))
     op.create_table(
         "sagas_history",
-        *_required(_RUN_ID, "run_id"),
+        *_required(_BYTEWISE, "run_id"),
         *_required(Integer, "version"),
         *_required(Double, "at"),
         *_required(Text, "entries"),
@@ -64,7 +66,7 @@ def upgrade() -> None:
 
     op.create_table(
         "sagas_messages",
-        *_required(_RUN_ID, "id"),
+        *_required(_BYTEWISE, "id"),
         *_required(Text, "queue", "body"),
         *_required(Boolean, "unsent"),
         *_required(Integer, "sends"),
@@ -83,7 +85,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "sagas_locks",
-        *_required(_RUN_ID, "run_id"),
+        *_required(_BYTEWISE, "run_id"),
         *_required(Text, "name"),
         *_required(Double, "arrival"),
         *_required(Integer, "tenure"),
