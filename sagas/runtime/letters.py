@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from math import inf
 from threading import Lock, Thread
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from sagas.core.decide import deciding
 from sagas.core.errors import NotFound
 from sagas.core.events import Errand, Letter
 from sagas.runtime import gating
+from sagas.runtime.dispatch import LINGER
 from sagas.runtime.links import Committed
 from sagas.runtime.logs import log_error
 from sagas.store.database import UNAVAILABLE, executing
@@ -22,20 +24,27 @@ SECONDS = 1  # one letter may lead to the next, and the caller may be a web requ
 
 
 class Courier:
-    """Admissions to locks take turns, so one thread brings all that this process has at once."""
+    """Admissions to locks take turns, so in a burst one thread brings all that this process has.
+
+    Otherwise the caller does: a script may end next, and can then no longer start a thread.
+    """
 
     def __init__(self, engine: "Engine") -> None:
         self._engine, self._lock = engine, Lock()
         self._waiting: list[Letter] = []
         self._thread: Thread | None = None
+        self._delivered_at = -inf
 
     def deliver(self, letters: Sequence[Letter]) -> None:
         with self._lock:
-            self._waiting += (each for each in letters if each.errand is Errand.LOCKS)
+            if self._thread or monotonic() - self._delivered_at < LINGER:
+                self._waiting += (each for each in letters if each.errand is Errand.LOCKS)
+                letters = [each for each in letters if each.errand is not Errand.LOCKS]
             if self._waiting and not self._thread:
                 self._thread = Thread(target=self._serve, name="sagas-courier", daemon=True)
                 self._thread.start()
-        deliver(self._engine, [each for each in letters if each.errand is not Errand.LOCKS])
+        deliver(self._engine, letters)
+        self._delivered_at = monotonic()
 
     def finish(self) -> None:
         if thread := self._thread:

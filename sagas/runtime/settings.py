@@ -10,7 +10,6 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 from celery import Celery
-from cryptography.fernet import Fernet
 from sqlalchemy import URL
 
 from sagas.core.errors import ConfigurationError
@@ -165,6 +164,8 @@ def _make_private_folder(folder: Path) -> None:
 def _embedded_key(folder: Path) -> bytes:
     path = folder / "secret.key"
     if not path.exists():
+        from cryptography.fernet import Fernet
+
         with NamedTemporaryFile(dir=folder, buffering=0) as draft:
             draft.write(Fernet.generate_key())
             os.fsync(draft.fileno())

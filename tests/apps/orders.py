@@ -170,6 +170,20 @@ def unstorable():
     return saga
 
 
+def unkeyed():
+    """No step is idempotent, and the provider ignores keys."""
+    saga = Saga("unkeyed", input=Order, key="order_id")
+
+    def add(name):
+        @saga.step(name=name, **USUAL)
+        def action(ctx: Context, order_id: str) -> None:
+            call(name, ctx, order_id)
+
+    for name in ("reserve", "charge", "ship", "confirm"):
+        add(name)
+    return saga
+
+
 def define_all():
     every = [
         order_saga("plain"),
@@ -186,5 +200,6 @@ def define_all():
         atomic("atomic_hasty", timeout=1.5),
         deployed(int(os.environ.get("TEST_VERSION", 1))),
         unstorable(),
+        unkeyed(),
     ]
     return {saga.name: saga for saga in every}

@@ -1,21 +1,19 @@
-"""Many runs in one message and one commit, and what each run costs."""
+"""Many runs in one message: claimed ahead and committed together, or each in its turn."""
 
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from threading import Barrier, get_ident
 
 import pytest
-from celery import signals
-from sqlalchemy import event, text
+from sqlalchemy import text
 
-from sagas import Saga
 from sagas.core.decide import decide
 from sagas.core.events import Cancel
-from sagas.runtime import in_place, tasks
-from sagas.runtime.host import STAMP, Host
 from sagas.store.commits import Change
-from tests.apps.orders import Order
 from tests.support.cluster import SHIPPED, events
+from tests.support.in_process import WorkerInProcess
 from tests.support.waiting import until
 
 ORDERS = [f"o-{n}" for n in range(20)]
@@ -25,10 +23,13 @@ def start_all(cluster, saga="keyed"):
     return cluster.sagas[saga].start_many({"order_id": order} for order in ORDERS)
 
 
+@pytest.mark.parametrize(
+    ("database", "saga"), [("postgresql", "keyed"), ("postgresql", "unkeyed"), ("sqlite", "keyed")]
+)
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
-def test_a_slow_run_does_not_hold_its_batch_back(make_cluster, database, pool):
+def test_a_slow_run_does_not_hold_its_batch_back(make_cluster, database, saga, pool):
     cluster = make_cluster(database)
-    gate, runs = cluster.provider.gate("reserve", "o-1"), start_all(cluster)
+    gate, runs = cluster.provider.gate("reserve", "o-1"), start_all(cluster, saga)
     assert cluster.backlog() == 1
     cluster.worker(pool=pool)
     gate.reached()
@@ -50,24 +51,64 @@ def test_a_worker_that_dies_in_a_batch_leaves_only_idempotent_attempts_unknown(c
     assert all(len(provider.requests(order, "charge")) == 1 for order in ORDERS)
 
 
-def test_a_damaged_run_does_not_hold_its_batch_back(cluster):
-    runs = start_all(cluster)
+def test_a_worker_that_dies_in_one_runs_turn_has_claimed_no_other(make_cluster, database):
+    cluster = make_cluster(database)
+    cluster.provider.script("reserve", "o-1", "die_after")
+    runs = start_all(cluster, "unkeyed")
+    cluster.worker()
+    assert runs.pop(1).wait(60).state == "manual_intervention"
+    assert {run.wait(60).state for run in runs} == {"completed"}
+    assert all(events(run, "reserve") == ["claimed", "done"] for run in runs)
+    assert [len(cluster.provider.requests(order, "reserve")) for order in ORDERS] == [1] * 20
+
+
+def test_idle_threads_take_turns_and_the_pools_size_holds(cluster, monkeypatch):
+    together, threads = Barrier(4, timeout=30), set()
+
+    def meet():
+        threads.add(get_ident())
+        together.wait()
+
+    worker = WorkerInProcess(cluster, monkeypatch, handler=meet)
+    runs = worker.saga.start_many({"order_id": order} for order in ORDERS)
+    with ThreadPoolExecutor(4) as pool:
+        worker.host = replace(worker.host, threads=pool)
+        pool.submit(worker.work).result()
+    assert (len(worker.messages), len(threads)) == (1, 4)
+    assert {run.status().state for run in runs} == {"completed"}
+
+
+def test_a_shutdown_passes_on_the_runs_whose_turn_has_not_come(cluster, monkeypatch):
+    worker = WorkerInProcess(cluster, monkeypatch, handler=lambda: worker.host.begin_stopping())
+    runs = worker.saga.start_many({"order_id": order} for order in ORDERS)
+    [[first_sent]] = cluster.sql("SELECT max(sent_at) FROM sagas_messages")
+    worker.work(most=1)
+    assert [run.status().steps["a"].attempts for run in runs] == [1] + [0] * 19
+    until(lambda: cluster.backlog() == 20)  # with the first run's next step
+    # Or, at the back of a long queue, they would be taken for lost.
+    assert cluster.sql("SELECT min(sent_at) FROM sagas_messages")[0][0] > first_sent
+
+
+@pytest.mark.parametrize("saga", ["keyed", "unkeyed"])
+def test_a_damaged_run_does_not_hold_its_batch_back(cluster, saga):
+    runs = start_all(cluster, saga)
     cluster.sql("UPDATE sagas_runs SET progress = 'damaged' WHERE key = 'o-0'")
     cluster.worker()
     assert {run.wait(60).state for run in runs[1:]} == {"completed"}
 
 
-def test_a_batch_that_is_lost_doubled_paused_or_partly_cancelled(cluster, provider):
-    runs, client = start_all(cluster), cluster.broker.client
+@pytest.mark.parametrize("saga", ["keyed", "unkeyed"])
+def test_a_batch_that_is_lost_doubled_paused_or_partly_cancelled(cluster, provider, saga):
+    runs, client = start_all(cluster, saga), cluster.broker.client
     message = json.loads(client.rpop("celery"))
     runs[3].cancel()
-    cluster.sagas["keyed"].pause("ship")
+    cluster.sagas[saga].pause("ship")
     cluster.worker()
     until(lambda: all("ship" in run.status().paused for run in runs if run != runs[3]))
     for number in range(2):
         message["properties"]["delivery_tag"] += str(number)
         client.lpush("celery", json.dumps(message))
-    cluster.sagas["keyed"].resume("ship")
+    cluster.sagas[saga].resume("ship")
     assert Counter(run.wait(60).state for run in runs) == {"completed": 19, "failed": 1}
     assert [len(provider.requests(order, "reserve")) for order in ORDERS] == [1] * 3 + [0] + [
         1
@@ -94,91 +135,3 @@ def test_of_two_threads_that_change_one_run_only_one_wins_and_a_locked_row_holds
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(cancel, runs[2:]))
     assert all(events(run).count("cancelled") == 1 for run in runs)
-
-
-class Counted:
-    """A worker in this process, whose statements and messages can be counted."""
-
-    def __init__(self, cluster, monkeypatch, idempotent):
-        self.cluster, self.statements, self.messages = cluster, [], []
-        self.saga, database = (
-            Saga("counted", input=Order, key="order_id"),
-            cluster.engine.store.database,
-        )
-        for name in "abcd":
-            self.saga.step(name=name, idempotent=idempotent)(lambda: None)
-        tasks.register(cluster.engine)
-        run = database._prepared.run
-        monkeypatch.setattr(
-            database._prepared, "run", lambda *given: self.statements.append(given) or run(*given)
-        )
-        monkeypatch.setattr(cluster.engine.handler_pace, "note", lambda *_: None)
-        monkeypatch.setattr("sagas.runtime.batches.TOO_LONG", 60)
-        monkeypatch.setattr("sagas.runtime.execution.IN_PLACE_SECONDS", 60)
-        monkeypatch.setattr("sagas.store.commits.MAX_CLOCK_ERROR", 60)
-
-    def work(self):
-        with self.cluster.app.connection_for_read() as connection:
-            queue = self.cluster.app.amqp.queues["celery"](connection.default_channel)
-            while message := queue.get(no_ack=True, accept=["json"]):
-                self.messages.append(message)
-                args, _, hidden = message.decode()
-                request = {**message.headers, **hidden, STAMP: Host(self.cluster.folder / "host")}
-                in_place.tracer(self.cluster.app.tasks[request["task"]])(
-                    request["id"], args, {}, request
-                )
-
-    @property
-    def of_runs(self):
-        return [each for each in self.statements if "sagas_runs" in str(each[0])]
-
-
-@pytest.mark.parametrize(("count", "idempotent"), [(1, False), (1, True), (50, True)])
-def test_four_steps_cost_one_message_and_seven_statements(cluster, monkeypatch, count, idempotent):
-    """The start, one read, the first claim and four reports: for one run, and for a whole batch."""
-    counted, task_ids = Counted(cluster, monkeypatch, idempotent), []
-
-    def note(task_id, **_):
-        task_ids.append(task_id)
-
-    signals.task_prerun.connect(note)
-    with cluster.engine.database.transaction() as connection:
-        counted.saga.start({"order_id": "first"}, connection).cancel()  # checks the connection
-    with cluster.engine.database.transaction() as connection:
-        starts = []
-        event.listen(connection, "before_cursor_execute", lambda *given: starts.append(given[2]))
-        runs = counted.saga.start_many([{"order_id": f"o-{n}"} for n in range(count)], connection)
-    assert len(starts) == (1 if count == 1 else 2)  # several first look for a conflict
-    until(cluster.backlog)
-    counted.statements.clear()
-    counted.work()
-    assert (len(counted.messages), len(counted.of_runs)) == (1, 6)
-    assert {f"{run.id}:{name}:1" for run in runs for name in "abcd"} <= set(task_ids)
-    assert {run.status().state for run in runs} == {"completed"}
-
-
-def test_plans_made_on_an_empty_database_look_rows_up_by_index(cluster, monkeypatch):
-    counted = Counted(cluster, monkeypatch, idempotent=True)
-    cluster.sql("VACUUM ANALYZE")
-    counted.saga.start({"order_id": "alone"})
-    counted.work()
-    counted.saga.start_many({"order_id": order} for order in ORDERS)
-    counted.work()
-    prepared = cluster.sql("SELECT name, cardinality(parameter_types) FROM pg_prepared_statements")
-
-    def scans(node):
-        if "Scan" in node["Node Type"] and (
-            "Index Name" in node or node["Node Type"] == "Seq Scan"
-        ):
-            yield node.get("Index Name", node.get("Relation Name")), "Index Cond" in node
-        for inner in node.get("Plans", ()):
-            yield from scans(inner)
-
-    found = set()
-    for name, count in prepared:
-        [[[plan]]] = cluster.sql(
-            f"EXPLAIN (FORMAT JSON) EXECUTE {name} ({', '.join(['NULL'] * count)})"
-        )
-        found |= set(scans(plan["Plan"]))
-    assert ("sagas_runs_pkey", True) in found
-    assert {name for name, by_index in found if not by_index} <= {"sagas_gates_pkey"}

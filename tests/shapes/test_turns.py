@@ -67,6 +67,26 @@ def test_a_run_whose_start_commits_late_does_not_share_the_lock(cluster, provide
     assert slow.wait(60).state == "completed"
 
 
+def test_a_damaged_run_keeps_no_other_from_its_locks(cluster, monkeypatch):
+    monkeypatch.setattr(cluster.engine, "announce", lambda *_: None)
+    inputs = [{"order_id": name, "accounts": [name]} for name in "abc"]
+    runs = cluster.sagas["locked"].start_many(inputs)
+    cluster.sql("UPDATE sagas_runs SET progress = 'damaged' WHERE key = 'a'")
+    cluster.threads()
+    assert [run.wait(60).state for run in runs[1:]] == ["completed"] * 2
+
+
+def test_a_script_does_not_end_before_its_runs_have_their_locks(cluster):
+    script = (
+        "from tests.apps.shapes import define; locked = define()['locked']\n"
+        "for n in range(30): locked.start({'order_id': f'o-{n}', 'accounts': [str(n)]})"
+    )
+    (cluster.folder / "script.py").write_text(script)
+    cluster.python("script", PYTHONPATH=str(cluster.folder))
+    assert cluster.sql("SELECT count(*) FROM sagas_locks WHERE held") == [(30,)]
+    assert cluster.sql("SELECT DISTINCT queue, unsent FROM sagas_messages") == [("celery", False)]
+
+
 def test_at_most_so_many_attempts_are_in_flight_across_workers(on_each_database):
     cluster, provider = on_each_database, on_each_database.provider
     orders = [f"o-{n}" for n in range(8)]
