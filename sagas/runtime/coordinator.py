@@ -49,6 +49,14 @@ def sweep(engine: Engine, by: str) -> None:
     engine.store.liveness.finish_sweep(by)
 
 
+def send_own_commands(engine: Engine) -> None:
+    """Only a process with the stub can fill a command in, and the sweeper may be another."""
+    plans = [engine.plan(saga).plan for saga in list(engine.sagas.values())]
+    queues = {each.queue for plan in plans for each in plan.policies.values() if each.remote}
+    for queue in queues:
+        engine.publish(engine.store.outbox.take_unsent(queue, RESENDS_PER_QUEUE, wait=False))
+
+
 def _fire_due(engine: Engine, gated: set[str]) -> int:
     settings, store = engine.settings, engine.store
     # A break this short costs no lease, and it is longer than the wait for a worker's own sweep.

@@ -117,6 +117,7 @@ class Watch(bootsteps.StartStopStep):  # type: ignore[misc]
         # Whoever stood in last goes on at the full rate, until the coordinator is back.
         if by == lease.id or age > coordinator.STALE_SWEEPS * engine.settings.sweep_interval:
             coordinator.sweep(engine, by=lease.id)
+        coordinator.send_own_commands(engine)
 
     def _store_leftovers(self) -> None:
         for path, leftover in self._host.leftovers():

@@ -62,6 +62,7 @@ class Outbox:
         ready = (row.queue == bindparam("queue_name"), row.resend_at <= now)
         named = database.dialect.among(row.id, select(database.dialect.rows("ids", id=Text)))
         self._take_unsent = take(*ready, row.unsent, order=row.resend_at)
+        self._take_unsent_now = take(ready[0], row.unsent, order=row.resend_at)
         self._take_older = take(*ready, row.sent_at < bindparam("before"), order=row.sent_at)
         self._take_named = take(named, row.unsent, order=row.id)
         self._take_again = take(named, ready[0], order=row.id)
@@ -116,8 +117,10 @@ class Outbox:
             name, oldest = rows[0]
             yield name, oldest
 
-    def take_unsent(self, queue: str, most: int) -> list[tuple[Message, float]]:
-        return self._take(self._take_unsent, {"queue_name": queue, "most": most})
+    def take_unsent(self, queue: str, most: int, wait: bool = True) -> list[tuple[Message, float]]:
+        """Without `wait`, also those whose backoff is not over."""
+        statement = self._take_unsent if wait else self._take_unsent_now
+        return self._take(statement, {"queue_name": queue, "most": most})
 
     def take_older(self, queue: str, before: float, most: int) -> list[tuple[Message, float]]:
         return self._take(self._take_older, {"queue_name": queue, "before": before, "most": most})

@@ -133,6 +133,26 @@ def test_a_renamed_subscriber_replaces_itself_and_charges_once(cluster, provider
     assert cluster.cli("subscribers", "checkout", "--remove", "ship").returncode == 1
 
 
+def test_a_retired_subscriber_serves_only_the_runs_that_began_with_it(cluster, provider):
+    cluster.subscribers(*SERVICES).kill()
+    in_flight = cluster.start("checkout")
+    cluster.subscribers("inventory", "payments", "shipping_retired", "orders")
+    assert (in_flight.wait(60).state, provider.ledger("o-1")) == ("completed", SHIPPED)
+    [parked] = cluster.start("checkout_hasty", "o-2").wait(60).parked
+    assert "ship" not in provider.ledger("o-2")
+    assert parked.cause == "stalled"
+
+
+def test_a_remote_subscriber_is_sent_its_command_though_the_sweeper_lacks_the_stub(cluster):
+    cluster.subscribers("inventory", "payments", "orders")
+    cluster.beat()
+    cluster.worker("-Q", "stubs", TEST_SUBSCRIBERS="shipping_remote", concurrency=1)
+    cluster.service("shipping")
+    assert cluster.start("checkout").wait(30).state == "completed"
+    assert cluster.provider.ledger("o-1") == SHIPPED
+    assert cluster.provider.requests("o-1", "ship")[0].data == "12 Private Lane"
+
+
 def test_the_application_emits_in_its_own_transaction_and_once(cluster, provider):
     cluster.subscribers("signatures")
     flow, signed = cluster.sagas["checkout"], ParcelSigned(order_id="o-1", by="a neighbour")

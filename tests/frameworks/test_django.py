@@ -58,6 +58,9 @@ def test_views_and_atomic_steps(project):
 
     assert {key: (run.wait(60).state, entries(key)) for key, run in runs.items()} == expected
     assert "no such run" not in worker.output  # nothing was published before its commit
+    manage(project, "sagas", "erase", "undone")
+    assert runs["undone"].status().pruned
+    assert not project.sql(f"SELECT 1 FROM sagas_operations WHERE run_id = '{runs['undone'].id}'")
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "sqlite3"])

@@ -10,6 +10,7 @@ from sqlalchemy import create_engine, text
 import sagas
 from sagas import Accepted, Context, Done, NotDone
 from tests.apps.across import tampering
+from tests.apps.across.definitions import ShipmentCreated
 from tests.apps.across.subscribers import receipt
 from tests.apps.client import Busy, Declined, call
 from tests.apps.orders import Receipt
@@ -61,6 +62,12 @@ def refund(ctx: Context, order_id: str, result: Receipt) -> None:
 @sagas.participant("parcels.ship", **USUAL)
 def ship(ctx: Context, order_id: str, address: str) -> str:
     return call("ship", ctx, order_id, address, honours_key=True)
+
+
+@sagas.participant("parcels.send", **USUAL)
+def send(ctx: Context, order_id: str, address: str) -> ShipmentCreated:
+    call("ship", ctx, order_id, address, honours_key=True)
+    return ShipmentCreated()
 
 
 @app.task

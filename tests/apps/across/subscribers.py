@@ -59,6 +59,16 @@ def shipping(flow):
         return ShipmentCreated()
 
 
+def shipping_remote(flow):
+    @flow.subscribe(PaymentProcessed, remote="parcels.send", queue="shipping", idempotent=True)
+    def ship(order_id: str, address: str) -> ShipmentCreated: ...
+
+
+def shipping_retired(flow):
+    shipping(flow)
+    flow.retire(flow.steps["ship"])
+
+
 def orders(flow):
     @flow.subscribe(ShipmentCreated, **KEYED)
     def fulfil() -> OrderFulfilled:

@@ -71,7 +71,7 @@ def install(folder, patch=setattr):
         for _ in range({None: 1, "double": 2}.get(fault, 0)):
             _publish(producer, body, routing_key, **options)
 
-    patch(Pace, "batch_size", lambda *_: 1)  # so that a rule harms one run
+    patch(Pace, "fitting", lambda *_: 1)  # so that a rule harms one run
     patch(Producer, "publish", publish)
     patch(Inbox, "_respond", respond)
     patch(service, "_call", call)
