@@ -48,7 +48,7 @@ def install(folder, patch=setattr):
 
             def frozen(*arguments):
                 del barrier.run
-                os.killpg(0, signal.SIGSTOP)
+                signal.raise_signal(signal.SIGSTOP)  # after `kill`, this thread would run on a bit
                 return original(*arguments)
 
             barrier.run = frozen
