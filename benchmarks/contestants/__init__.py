@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -81,9 +81,8 @@ def wait_until(condition, pause=0.01):
 @contextmanager
 def running(*command, **options):
     output = None if "BENCH_LOGS" in os.environ else subprocess.DEVNULL
-    process = subprocess.Popen(
-        list(map(str, command)), stdout=output, stderr=output, start_new_session=True, **options
-    )
+    options = {"stdout": output, "stderr": output} | options
+    process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
     try:
         yield process
     finally:
@@ -97,3 +96,10 @@ def celery_worker(module, *more):
     return running(
         sys.executable, "-m", "celery", "-A", module, "worker", "-P", *pool, *quiet, *more
     )
+
+
+def celery_workers(module):
+    stack = ExitStack()
+    for number in range(option("workers", 1)):
+        stack.enter_context(celery_worker(module, "-n", f"worker{number}"))
+    return stack

@@ -3,7 +3,7 @@
 import redis
 from celery import Celery, chain
 
-from benchmarks.contestants import celery_worker, given, measure, step, wait_until
+from benchmarks.contestants import celery_workers, given, measure, step, wait_until
 
 app = Celery("chain", broker=given.broker)
 app.conf.task_ignore_result = True
@@ -34,5 +34,5 @@ def run_one(key):
 
 
 if __name__ == "__main__":
-    with celery_worker("benchmarks.contestants.celery_chain"):
+    with celery_workers("benchmarks.contestants.celery_chain"):
         measure(run_all, run_one)

@@ -1,12 +1,16 @@
 """A DBOS workflow of four steps: through a queue, with a queue per step, or called directly."""
 
 import os
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psycopg
 from dbos import DBOS, SetWorkflowID
 
-from benchmarks.contestants import given, measure, option, step, wait_until
+from benchmarks.contestants import given, measure, option, running, step, wait_until
 
 POLL = option("poll", 0.05)
 DBOS(
@@ -16,6 +20,7 @@ DBOS(
         "log_level": "ERROR",
         "enable_otlp": False,
         "sys_db_pool_size": 20,
+        "executor_id": str(os.getpid()),
     }
 )
 one_step = DBOS.step()(step)
@@ -62,6 +67,13 @@ queues = [
     DBOS.register_queue(f"step{n}", polling_interval_sec=POLL)
     for n in range(4 * (given.work == "queues"))
 ]
+if "helper" in sys.argv:
+    print("ready", flush=True)
+    signal.pause()
 watcher = psycopg.connect(given.database, autocommit=True)
-measure(run_all, run_one)
+with ExitStack() as helpers:
+    for _ in range(option("processes", 1) - 1):
+        command = sys.executable, "-m", __spec__.name, "helper"
+        helpers.enter_context(running(*command, stdout=subprocess.PIPE)).stdout.readline()
+    measure(run_all, run_one)
 os._exit(0)  # its shutdown waits for its pollers

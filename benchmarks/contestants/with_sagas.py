@@ -1,8 +1,6 @@
-from contextlib import ExitStack
-
 from sqlalchemy import text
 
-from benchmarks.contestants import celery_worker, measure, option, wait_until
+from benchmarks.contestants import celery_workers, measure, option, wait_until
 from benchmarks.contestants.saga_app import order
 from sagas.runtime import installation
 
@@ -43,10 +41,7 @@ def run_one(key):
 
 
 def workers():
-    stack = ExitStack()
-    for number in range(option("workers", 1)):
-        stack.enter_context(celery_worker(APP, "-n", f"worker{number}"))
-    return stack
+    return celery_workers(APP)
 
 
 if __name__ == "__main__":

@@ -78,6 +78,8 @@ def test_a_damaged_run_keeps_no_other_from_its_locks(cluster, monkeypatch):
 
 def test_a_script_does_not_end_before_its_runs_have_their_locks(cluster):
     script = (
+        "from sagas.runtime import letters, publisher\n"
+        "letters.SECONDS = publisher.PATIENCE = 60  # however slow the machine\n"
         "from tests.apps.shapes import define; locked = define()['locked']\n"
         "for n in range(30): locked.start({'order_id': f'o-{n}', 'accounts': [str(n)]})"
     )
