@@ -2,17 +2,18 @@
 
 import atexit
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from secrets import randbits
 from threading import RLock
 from time import monotonic, time_ns
+from typing import cast
 from uuid import UUID
 from weakref import WeakSet
 
-from celery import Celery, signals
+from celery import Celery, Task, signals
 
 from sagas.core import keys
 from sagas.core.cached import cached_property
@@ -65,6 +66,11 @@ class Engine:
     @cached_property
     def settings(self) -> Settings:
         return read_settings(self.app, self.embedded, self.framework.database_url)
+
+    @cached_property
+    def tasks(self) -> Mapping[str, Task]:
+        """The app's own attribute takes a lock, for which threads would queue at every step."""
+        return cast(Mapping[str, Task], self.app.tasks)
 
     @property
     def database(self) -> Database:

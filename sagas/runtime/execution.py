@@ -151,7 +151,7 @@ class Delivery:
     def may_run_in_place(self, message: Message) -> bool:
         return (
             message.queue == self.queue
-            and message.task in self.engine.app.tasks
+            and message.task in self.engine.tasks
             and message.task not in self.host.rate_limited
             and monotonic() - self._began < IN_PLACE_SECONDS
             and self._fits(message.timeout)

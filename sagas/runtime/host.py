@@ -34,6 +34,7 @@ class Host:
     rate_limited: frozenset[str] = frozenset()
     kills_at_time_limit: bool = False
     threads: Executor | None = None  # of a threads pool
+    slots: int = 1  # that can work on one message
 
     @property
     def stopping(self) -> bool:

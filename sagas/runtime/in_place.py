@@ -60,7 +60,7 @@ def run(delivery: Delivery, job: Job, work: Callable[[Job], tuple[Outcome, T]]) 
     request = dict(_EAGER, id=task_id, task=name, hostname=outer.hostname, headers={}, **lineage)
     began, context = monotonic(), task_body.set(body)
     try:
-        traced = tracer(engine.app.tasks[name])(task_id, args, {}, request)
+        traced = tracer(engine.tasks[name])(task_id, args, {}, request)
     finally:
         task_body.reset(context)
     if outer.host.sends_events:

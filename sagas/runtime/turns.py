@@ -18,41 +18,52 @@ from sagas.runtime.logs import log_error
 from sagas.runtime.pace import TOO_LONG
 from sagas.store.reads import Snapshot
 
+# Of a threads pool, oldest first. Its helpers go on from one to the next, so that the pool begins
+# another message only when these have run out.
+_open: dict["Turns", None] = {}
+
+
+def _help() -> None:
+    while turns := next((each for each in list(_open) if each.waiting), None):
+        turns.take()
+
 
 class Turns:
     def __init__(self, engine: Engine, received: Received) -> None:
         self._engine, self._received, self._host = engine, received, received.host
         # Among threads, a run waits only while the whole pool is busy.
         self._seconds = IN_PLACE_SECONDS if self._host.threads else TOO_LONG
-        self._waiting: deque[tuple[Message, Snapshot]] = deque()
+        self.waiting: deque[tuple[Message, Snapshot]] = deque()
 
     def work(self, messages: Sequence[Message]) -> None:
         engine = self._engine
-        size = engine.turn_pace.fitting(messages[0].task, self._seconds / 2)
+        size = engine.turn_pace.fitting(messages[0].task, self._host.slots * self._seconds / 2)
         kept = len(messages) if len(messages) <= 2 * size else size
         engine.pass_on(messages[kept:], most=size)
         by_run = {each.run_id: each for each in messages[:kept]}
         for known in sorted(engine.store.reads.load(list(by_run)), key=lambda each: each.run.id):
             if is_queued(known.run, message := by_run[known.run.id]):
-                self._waiting.append((message, known))
+                self.waiting.append((message, known))
         timer = Timer(self._seconds, self._give_up)
         timer.daemon = True
         timer.start()
+        _open[self] = None
         try:
-            self._take_turns()
+            self.take()
         finally:
+            del _open[self]
             timer.cancel()
 
-    def _take_turns(self) -> None:
+    def take(self) -> None:
         helper = self._host.threads
         for message, known in self._next():
             if self._host.stopping:
-                self._waiting.appendleft((message, known))
+                self.waiting.appendleft((message, known))
                 self._give_up()
                 return
-            if helper and self._waiting:
+            if helper and self.waiting:
                 with suppress(RuntimeError):  # the pool has shut down
-                    helper.submit(self._take_turns)
+                    helper.submit(_help)
                 helper = None
             began = monotonic()
             with closing(Delivery(self._engine, self._received)) as delivery:
@@ -70,4 +81,4 @@ class Turns:
     def _next(self) -> Iterator[tuple[Message, Snapshot]]:
         with suppress(IndexError):
             while True:
-                yield self._waiting.popleft()
+                yield self.waiting.popleft()

@@ -76,7 +76,7 @@ class Watch(bootsteps.StartStopStep):  # type: ignore[misc]
     def _stamp(self, sender: Any, request: Any, **_: Any) -> None:
         # Flower switches events on, and `celery control` sets rate limits, in this process only.
         if request.task.name.startswith("sagas."):
-            events = sender.event_dispatcher
+            events, pool = sender.event_dispatcher, sender.pool
             request.request_dict[STAMP] = replace(
                 self._host,
                 sends_events=bool(
@@ -85,7 +85,8 @@ class Watch(bootsteps.StartStopStep):  # type: ignore[misc]
                 rate_limited=frozenset(
                     name for name, limit in sender.task_buckets.items() if limit
                 ),
-                threads=sender.pool.executor if isinstance(sender.pool, Threads) else None,
+                threads=pool.executor if isinstance(pool, Threads) else None,
+                slots=pool.limit if isinstance(pool, Threads) else 1,
             )
 
     def _bounce(self, name: object, id: object, **_: Any) -> None:
