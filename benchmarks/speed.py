@@ -28,12 +28,13 @@ def throughput(bench):
             "`start_many`, two solo workers": ours(runs=8000, many=True, **SOLO),
             "`start_many`, prefork": ours(runs=8000, many=True),
             "`start()`, prefork": ours(runs=5000),
-            "`start()`, steps not idempotent": ours(
-                runs=1500, idempotent=False, pool="threads", concurrency=16, workers=2
+            "`start()`, not idempotent, two workers of 16 threads": ours(
+                runs=3000, idempotent=False, pool="threads", concurrency=16, workers=2
             ),
+            "`start()`, not idempotent, prefork": ours(runs=1500, idempotent=False),
             "Restate": ("with_restate", {"runs": 8000, "concurrency": 256}),
-            "Celery chain": ("celery_chain", {"runs": 1500, "concurrency": 2}),
-            "DBOS, queue": dbos(runs=1200, concurrency=16),
+            "Celery chain": ("celery_chain", {"runs": 1500, **SOLO}),
+            "DBOS, queue": dbos(runs=1200, concurrency=16, processes=2),
             "DBOS, in process": dbos(runs=1200, direct=True, concurrency=4),
         },
     )
@@ -63,7 +64,7 @@ def waiting_steps(bench):
                 work="io", runs=2000, pool="threads", concurrency=100, workers=2
             ),
             "celery-sagas, one of 200": ours(work="io", runs=2000, pool="threads", concurrency=200),
-            "DBOS, queue": dbos(work="io", runs=1500, concurrency=200),
+            "DBOS, queue": dbos(work="io", runs=1500, concurrency=100, processes=2),
         },
     )
 
@@ -74,7 +75,7 @@ def queue_per_step(bench):
         "Runs/s",
         {
             "celery-sagas": ours(work="queues", runs=3000),
-            "celery-sagas, steps not idempotent": ours(work="queues", runs=500, idempotent=False),
+            "celery-sagas, steps not idempotent": ours(work="queues", runs=800, idempotent=False),
             "DBOS": dbos(work="queues", runs=200, concurrency=64, result_poll=0.1),
         },
     )
@@ -93,6 +94,8 @@ def features(bench):
                 {"framework": "flask", "runs": 1500},
             ),
             "as a flow": ours(runs=2000, work="flow"),
+            "each with a lock of its own": ours(runs=1000, work="own_lock"),
+            "all with one lock": ours(runs=300, work="one_lock"),
             "remote steps": ours(runs=200, work="remote"),
             "Flower's events on": ours(runs=1000, events=True),
             "behind PgBouncer": ours(runs=1000, pgbouncer=True),
@@ -121,6 +124,8 @@ def scale(bench):
     print(f"\nA sweep: {empty} ms, and {asleep} ms with 100,000 runs asleep", flush=True)
     found = bench.once("at_scale", stored=1_000_000, runs=100_000, many=True, pool="solo")
     print({name: figure(value) for name, value in found.items()}, flush=True)
+    found = bench.once("at_a_desk", stored=1_000_000)
+    print({f"{name}, ms": figure(value) for name, value in found.items()}, flush=True)
 
 
 def tools(bench):

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from functools import partial
 from io import StringIO
+from itertools import cycle
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -93,18 +94,27 @@ def unfinished(cluster):
     return IN_FLIGHT
 
 
+def one_by_one(saga, keys):
+    for key in keys:
+        saga.start({"order_id": key})
+
+
+def in_batches(saga, keys):
+    saga.start_many({"order_id": key} for key in keys)
+
+
 def feed(cluster, orders, give_up):
     """A start that fails is repeated, as a client would. Returns once every run is at rest."""
-    waiting = list(orders.items())
+    waiting, ways = list(orders.items()), cycle([one_by_one, in_batches])
     while time.monotonic() < give_up:
         room = IN_FLIGHT - unfinished(cluster)
         if not waiting and room == IN_FLIGHT:
             return
         with suppress(*UNAVAILABLE):
-            while waiting and (room := room - 1) >= 0:
-                order, saga = waiting[-1]
-                cluster.start(saga, order)
-                waiting.pop()
+            start = next(ways)
+            for saga in STYLES if room > 0 else ():
+                start(cluster.sagas[saga], [key for key, each in waiting[:room] if each == saga])
+            del waiting[: max(0, room)]
         time.sleep(0.2)
 
 
