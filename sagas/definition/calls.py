@@ -1,5 +1,6 @@
 """Calls a handler, and turns whatever comes of that into an answer."""
 
+import inspect
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -53,7 +54,7 @@ class Call:
             )
         try:
             said = self.handler.function(**self.arguments)
-            if isinstance(said, Awaitable):
+            if inspect.isawaitable(said):
                 said = finish(said)
         except (Exception, CancelledError) as error:
             said = error

@@ -135,7 +135,7 @@ def key_part(value: object, label: str) -> str:
 
 def _parts(value: object) -> dict[Any, Any] | None:
     if isinstance(value, BaseModel):
-        return vars(value) | (value.model_extra or {})
+        return dict(iter(value))
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else None

@@ -33,9 +33,9 @@ class Lease:
         self._lock = Lock()
         Thread(target=self._keep, name="sagas-lease", daemon=True).start()
 
-    def hold(self, token: str | None = None) -> str:
+    def hold(self) -> str:
         """A claim's token is held from before its commit until after its report's."""
-        token = token or f"{next(self._tokens):016x}"
+        token = f"{next(self._tokens):016x}"
         with self._lock:
             self._claims.add(token)
         return token

@@ -143,3 +143,5 @@ def upgrade() -> None:
                 f"ALTER TABLE {table} SET "
                 "(autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000)"
             )
+        # A run's row is rewritten at each step. With room on its page, no index is written.
+        op.execute("ALTER TABLE sagas_runs SET (fillfactor = 50)")
