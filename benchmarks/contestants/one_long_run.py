@@ -12,17 +12,24 @@ ROWS = " + ".join(
     f"(SELECT sum(pg_column_size(t)) FROM sagas_{name} t)"
     for name in ("runs", "operations", "history")
 )
+# The counters for metrics are written a little later, and belong to the run's bytes.
+COUNTED = """
+    SELECT (SELECT sum(value) FROM sagas_tallies WHERE name = 'done')
+        = (SELECT count(*) FROM sagas_operations WHERE body LIKE '%"attempts"%')
+"""
 
 engine.migrate()
 with workers():
     wait_until(lambda: sql("SELECT 1 FROM sagas_leases"))
     order.start({"key": "warm", "items": [1] * 20}).wait()
+    wait_until(lambda: sql(COUNTED)[0][0], 0.2)
     [[log]], [[rows]], began = sql(LOG), sql(f"SELECT {ROWS}"), time.monotonic()
     run = order.start({"key": "long", **FIELDS})
     wait_until(
         lambda: sql(f"SELECT 1 FROM sagas_runs WHERE id = '{run.id}' AND state = 'completed'")
     )
     took = time.monotonic() - began
+    wait_until(lambda: sql(COUNTED)[0][0], 0.2)
     print(
         json.dumps(
             {
