@@ -136,10 +136,10 @@ def test_malformed_and_unknown_messages_harm_nobody(on_each_broker):
             Producer(connection).publish(body, "sagas.inbox.remote", exchange="")
     cluster.app.send_task("billing.charge", ["x"], queue="payments")
     assert cluster.start("remote").wait(60).state == "completed"
+    until(lambda: orchestrator.said("refused a message from a service (NotFound)"))
     assert orchestrator.output.count("dropped a malformed message") == 4
-    assert "refused a message from a service (NotFound)" in orchestrator.output
     assert "tok_4242" not in orchestrator.output
-    assert "dropped a malformed message for billing.charge" in service.output
+    until(lambda: service.said("dropped a malformed message for billing.charge"))
 
 
 def test_a_worker_that_lacks_the_command_does_not_log_its_data(cluster):

@@ -5,6 +5,7 @@ import signal
 from threading import local
 
 from sagas import Saga
+from sagas.runtime import awaiting
 from sagas.runtime.publisher import Publisher
 
 request = local()
@@ -29,6 +30,7 @@ def faulty(application):
 
         return call
 
+    awaiting.PATIENCE = 60  # however slow the commit
     Saga.start = start_then_fail
     Publisher.send = unless_dying(Publisher.send)
 

@@ -39,7 +39,11 @@ def test_a_shop_takes_each_order_exactly_once(make_project, framework, database,
         shop.python(*command)
     port = free_port()
     options = ("--bind", f"127.0.0.1:{port}", "--threads", 8)
-    shop.background("gunicorn", *options, f"tests.apps.faulty_web:{framework}()")
+    web = shop.background("gunicorn", *options, f"tests.apps.faulty_web:{framework}()")
+    until(lambda: fetch(port, "/")[0])
+    # Before there is a sweeper, which could publish first and so spare the web process.
+    checkout(port, "died", fault="die")
+    until(lambda: web.said("SIGKILL"))
     shop.worker()
     until(lambda: fetch(port, "/")[0])
 
@@ -58,10 +62,8 @@ def test_a_shop_takes_each_order_exactly_once(make_project, framework, database,
         assert fetch(port, "/orders", body)[0] == 400
     assert checkout(port, "rolled-back", fault="rollback")[0] == 500
 
-    checkout(port, "died", fault="die")
     [(run_id,)] = shop.sql("SELECT id FROM sagas_runs WHERE key = 'died'")
     assert (shop.run(run_id).wait(60).state, ledger("died")) == ("completed", SHIPPED)
-    assert "SIGKILL" in shop.processes[0].output
 
     placed = [("clicked",), ("declined",), ("died",), ("good",)]
     assert shop.sql(f"SELECT order_id FROM {table} ORDER BY 1") == placed

@@ -145,9 +145,9 @@ def test_signals_and_timers_hold_no_worker_and_no_message(on_each_database):
     assert early.wait(60).updated_at >= soon
     assert (early.status().result("approval").by, events(early).count("signalled")) == ("ann", 1)
     assert "without a time zone" in naive.wait(60).failure.reason
-    assert asleep.status().steps["last"].until == soon + timedelta(days=30)
-    until(lambda: not cluster.sql("SELECT 1 FROM sagas_messages"))
-    assert (late.status().state, cluster.backlog()) == ("pending", 0)
+    assert until(lambda: asleep.status().steps["last"].until) == soon + timedelta(days=30)
+    until(lambda: not cluster.sql("SELECT 1 FROM sagas_messages") and not cluster.backlog())
+    assert late.status().state == "pending"
     late.send("approval", {"by": "bo"})
     asleep.cancel()
     assert (late.wait(60).state, asleep.wait(60).state) == ("completed", "failed")

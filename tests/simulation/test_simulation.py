@@ -132,6 +132,18 @@ RULES = {
     "nothing is sent without the run's locks": ("advance", " or draft.run.lacks_locks", ""),
 }
 
+# Tried first, to spare the search. When the simulation changes, a test's output has the new seed.
+FOUND_LATE = {
+    "a late error voids a denial in progress": 7831,
+    "a late error past the key's expiry parks": 6508,
+    "a reply speaks for one attempt only if it cannot be another's": 2759,
+    "a retry's Rejected speaks only if it was claimed when quiet": 1988,
+    "a pivot's late success parks": 1750,
+    "nothing is sent without the run's locks": 1606,
+    "a late success reopens its item": 1606,
+    "a compensation waits for stragglers": 1599,
+}
+
 
 def functions_of(namespace, module):
     for name, value in list(namespace.items()):
@@ -163,7 +175,8 @@ def test_the_simulation_notices_a_missing_rule(rule, monkeypatch):
     for label, function in functions_of(mutated, module.__name__):
         if function.__code__.co_filename == "<mutant>":
             monkeypatch.setattr(originals[label], "__code__", function.__code__)
-    problems = (play(seed)[1] for seed in range(60_000))
-    found = next(filter(None, problems), "nothing")
+    seeds = [FOUND_LATE.get(rule, 0), *range(1, 60_000)]
+    problems = (f"seed {seed}: {problem}" for seed in seeds if (problem := play(seed)[1]))
+    found = next(problems, "nothing")
     print(found)
     assert "Violation" in found
