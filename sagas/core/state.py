@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def shallow_copy(original: T) -> T:
-    """`copy.copy` takes six times as long, and every decision makes several."""
+    """`copy.copy` takes five times as long, and every decision makes several."""
     return type(original)(*_values_of(type(original))(original))  # type: ignore[arg-type]
 
 

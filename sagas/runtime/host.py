@@ -38,7 +38,7 @@ class Host:
 
     @property
     def stopping(self) -> bool:
-        return os.access(f"{self.folder}/stopping", os.F_OK)  # Path.exists is ten times slower
+        return os.access(f"{self.folder}/stopping", os.F_OK)  # Path.exists is 4 times slower
 
     def begin_stopping(self) -> None:
         self._file("stopping").touch()
