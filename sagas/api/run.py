@@ -80,9 +80,14 @@ class Run:
         outcome: Done[Any] | NotDone | Rejected,
         reason: str = "",
         by: str | None = None,
+        attempt: int | None = None,
     ) -> Status:
-        """Answers for an operation as its reconciler would."""
-        return self._resolve(operation, outcome, reason, by, as_json=False)
+        """Answers for an operation as its reconciler would.
+
+        It is refused unless `attempt` is the operation's latest, which is 0 if it has had none.
+        Only an operation's first `NotDone` may leave `attempt` out.
+        """
+        return self._resolve(operation, outcome, reason, by, attempt, as_json=False)
 
     def send(
         self, signal: str | Operation[..., Any], value: object = None, by: str | None = None
@@ -119,8 +124,12 @@ class Run:
         outcome: object,
         reason: str,
         by: str | None,
+        attempt: int | None,
         as_json: bool,
+        cause: str | None = None,
     ) -> Status:
+        if attempt is not None and (type(attempt) is not int or attempt < 0):
+            raise InvalidInput("the attempt must be a whole number, such as 1")
         if not isinstance(outcome, Done | NotDone | Rejected):
             raise InvalidInput("the outcome must be Done(result), NotDone() or Rejected(reason)")
         engine = self._engine
@@ -132,7 +141,8 @@ class Run:
         def done(value: object) -> Answer:
             return engine.definition(run, name).done(name, value, engine.settings.storage, as_json)
 
-        return self._apply(Resolve(name, stated(outcome, done), clipped(reason), who(by)))
+        answer = stated(outcome, done)
+        return self._apply(Resolve(name, answer, clipped(reason), who(by), attempt, cause))
 
     def _apply(self, event: Event) -> Status:
         snapshot, _ = self._engine.apply(self.id, event, self._link())

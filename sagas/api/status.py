@@ -51,6 +51,7 @@ class Parked:
     operation: str
     cause: str
     reason: str
+    attempt: int = 0  # the latest, to give to `resolve`; 0 if there has been none
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,10 @@ class Status:
         self.id, self.saga, self.key, self.state = run.id, run.plan.saga, snapshot.key, run.state
         self.created_at = datetime.fromtimestamp(run.created_at, UTC)
         self.updated_at = datetime.fromtimestamp(snapshot.updated_at, UTC)
-        self.parked = [Parked(name, hold.cause, hold.reason) for name, hold in run.holds.items()]
+        self.parked = [
+            Parked(name, hold.cause, hold.reason, len(run.operations[name].attempts))
+            for name, hold in run.holds.items()
+        ]
 
     def __repr__(self) -> str:
         return f"<Status of {self.saga} {self.id}: {self.state}>"

@@ -34,6 +34,15 @@ class Action:
     operation: str = ""
     outcome: str = ""
     takes_json: bool = False
+    attempt: int | None = None
+    cause: str = ""
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """The hidden fields of its form, which `perform` reads."""
+        fields = {"verb": self.verb, "operation": self.operation, "outcome": self.outcome}
+        seen = {"attempt": str(self.attempt), "cause": self.cause}
+        return {**fields, **(seen if self.verb == "resolve" else {})}
 
 
 def offered(run: RunView) -> list[Action]:
@@ -43,8 +52,10 @@ def offered(run: RunView) -> list[Action]:
             if way.outcome:
                 label, warning = _RESOLVE[way.outcome]
                 label = label.replace("Mark", f"Mark {parked.operation}")
-                details = (parked.operation, way.outcome, way.takes_result)
-                actions.append(Action(label, warning.format(parked.operation), "resolve", *details))
+                label += f" (attempt {parked.attempt})" if parked.attempt else ""
+                warning = warning.format(parked.operation)
+                details = (way.outcome, way.takes_result, parked.attempt, parked.cause)
+                actions.append(Action(label, warning, "resolve", parked.operation, *details))
     verbs = [way.verb for each in run.parked for way in each.ways_out]
     if "retry" in verbs or any(hook.state == "failed" for hook in run.hooks):
         retry = Action(
@@ -70,13 +81,19 @@ def perform(desk: Desk, run: Run, form: Mapping[str, str]) -> None:
     verb, operation, reason = (
         form.get(name, "").strip() for name in ("verb", "operation", "reason")
     )
+    attempt = parsing.attempt(form["attempt"]) if "attempt" in form else None
+    cause = form.get("cause")
+    if verb == "resolve":
+        # Before any complaint about the form, whose page would come back aimed at a newer attempt.
+        desk.check_unchanged(run, operation, attempt, cause)
     value = parsing.json_value(form.get("value", "").strip() or "null", "the value")
     if verb == "signal":
         desk.signal(run, operation, value)
     elif not reason:
         raise InvalidInput("give a reason; it is kept in the run's history")
     elif verb == "resolve":
-        desk.resolve(run, operation, form.get("outcome", ""), reason, value, "new_key" in form)
+        outcome, new_key = form.get("outcome", ""), "new_key" in form
+        desk.resolve(run, operation, outcome, reason, value, new_key, attempt, cause)
     elif verb in get_args(Verb):
         desk.repair(cast(Verb, verb), run, reason)
     else:

@@ -10,6 +10,7 @@ from sagas.api.remote import reply_as_json
 from sagas.api.run import Run, get, who
 from sagas.api.saga import start_accepted
 from sagas.console.views import Changed, Health, Overview, Page, RunView, run_view
+from sagas.core import repairs
 from sagas.core.decide import decide
 from sagas.core.errors import InvalidInput, NotFound, Refused
 from sagas.core.events import Cancel, Renew
@@ -136,11 +137,19 @@ class Desk:
         reason: str,
         result: object = None,
         new_key: bool = False,
+        attempt: int | None = None,
+        cause: str | None = None,
     ) -> Changed:
         said = _outcome(outcome, result, reason or "rejected by an operator", new_key)
-        return Changed(
-            run.id, True, run._resolve(operation, said, reason, self.by, as_json=True).state
-        )
+        status = run._resolve(operation, said, reason, self.by, attempt, as_json=True, cause=cause)
+        return Changed(run.id, True, status.state)
+
+    def check_unchanged(
+        self, run: Run, operation: str, attempt: int | None, cause: str | None
+    ) -> None:
+        operations = self.engine.load(run.id, self.execute).run.operations
+        if operation in operations:
+            repairs.check_unchanged(operations[operation], attempt, cause)
 
     def signal(self, run: Run, name: str, value: object) -> Changed:
         status, changed = run._send(name, value, self.by, as_json=True)

@@ -30,6 +30,7 @@ class Explanation:
     operation: str
     cause: str
     reason: str
+    attempt: int  # the latest, to give to `resolve`
     known: str
     not_known: str
     idempotency_key: str | None  # to look for at the provider
@@ -53,7 +54,7 @@ def explanations(status: Status, command: Callable[[str], str]) -> list[Explanat
             unsure = _NOT_KNOWN[Cause.UNKNOWN]
         found.append(
             Explanation(
-                *(parked.operation, parked.cause, parked.reason),
+                *(parked.operation, parked.cause, parked.reason, parked.attempt),
                 known=_known(status),
                 not_known=unsure.format(name=parked.operation),
                 idempotency_key=operation.idempotency_key
@@ -111,6 +112,7 @@ def _ways_out(
     def resolve(when: str, outcome: str) -> WayOut:
         takes_result = outcome == "done" and not name.endswith(COMPENSATE)
         words = f"resolve {status.id} {quote(name)} {outcome}" + " --result JSON" * takes_result
+        words += f" --attempt {parked.attempt}"
         return WayOut(when, command(words), "resolve", outcome, takes_result)
 
     if cause == Cause.CHILD and operation:

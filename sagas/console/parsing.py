@@ -1,4 +1,4 @@
-"""What people type: JSON and durations."""
+"""What people type: JSON, durations and attempts."""
 
 import json
 import re
@@ -18,6 +18,12 @@ def duration(text: str) -> float:
     if not found:
         raise InvalidInput(f"{text[:40]!r} is not a duration, such as 90s, 15m, 2h or 30d")
     return float(found[1]) * _UNITS[found[2] or "s"]
+
+
+def attempt(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise InvalidInput(f"{text[:40]!r} is not the number of an attempt")
+    return int(text)
 
 
 def json_value(text: str | bytes, label: str) -> Any:

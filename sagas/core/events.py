@@ -150,10 +150,14 @@ class Renew:
 
 @dataclass(frozen=True)
 class Resolve:
+    """`attempt` and `cause` are what the operator saw: the latest attempt, and why it parked."""
+
     operation: str
     answer: Answer
     reason: str = ""
     by: str = ""
+    attempt: int | None = None
+    cause: str | None = None
 
 
 Event = (

@@ -93,6 +93,7 @@ def resolve(draft: Draft, event: Resolve) -> None:
         begun = ", ".join(draft.run.operations)
         raise Refused(f"the run has not begun an operation {name!r}; it has: {begun}")
     operation = draft.edit(name)
+    check_unchanged(operation, event.attempt, event.cause)
     cause = operation.hold and operation.hold.cause
     if operation.hold and cause is Cause.CHILD:
         raise Refused(f"{name} cannot be resolved: {operation.hold.reason}. Repair that run")
@@ -105,19 +106,38 @@ def resolve(draft: Draft, event: Resolve) -> None:
     )
     if not cause and not (operation.phase is Phase.OPEN and unanswered):
         raise Refused(f"{name} is {operation.phase}; only a parked or unknown one can be resolved")
-    draft.note(
-        f"resolved_{answer.outcome}", name, len(operation.attempts) or None, event.reason, event.by
-    )
+    not_done, latest = answer.outcome is Outcome.NOT_DONE, len(operation.attempts)
+    if not_done and event.attempt is None and operation.had_not_done:
+        raise Refused(
+            f"{name} may have been sent again since you looked, so this must name its attempt. "
+            f"Check attempt {latest} with the provider, then pass attempt={latest} "
+            f"(--attempt {latest} on the command line)"
+        )
+    draft.note(f"resolved_{answer.outcome}", name, latest or None, event.reason, event.by)
     if answer.outcome is Outcome.DONE:
         operation.hold, operation.tolerated = None, cause is Cause.PIVOT
         finish(draft, operation, answer, operation.key)
     else:
         _check_denial(draft, operation, answer.outcome)
         judge_not_done(operation)
-        _renew(draft, operation)
+        _renew(draft, operation, not_done)
         operation.result, operation.lookup, operation.emits = None, None, ""
         operation.rejection = answer.reason if answer.outcome is Outcome.REJECTED else None
         operation.key += answer.new_key
+
+
+def check_unchanged(operation: Operation, attempt: int | None, cause: str | None) -> None:
+    """An answer is about what the operator saw, and says nothing of what has happened since."""
+    name, latest, hold = operation.name, len(operation.attempts), operation.hold
+    if attempt is not None and attempt != latest:
+        if not latest:
+            raise Refused(f"{name} has had no attempt, so its attempt is 0 and not {attempt}")
+        raise Refused(
+            f"the latest attempt of {name} is {latest}, not {attempt}. Check attempt {latest} with "
+            "the provider before you answer for it"
+        )
+    if cause is not None and hold and hold.cause != cause:
+        raise Refused(f"{name} is now parked for another reason: {hold.reason}")
 
 
 def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
@@ -154,8 +174,9 @@ def _release(draft: Draft, operation: Operation) -> None:
     operation.attempt_at = operation.lookup_at = 0
 
 
-def _renew(draft: Draft, operation: Operation) -> None:
+def _renew(draft: Draft, operation: Operation, not_done: bool = False) -> None:
     _release(draft, operation)
+    operation.resolved_not_done = not_done or operation.had_not_done
     operation.forgiven = len(operation.attempts)
     if operation.phase is not Phase.OPEN:
         operation.phase, operation.rejection = Phase.OPEN, None

@@ -190,6 +190,8 @@ class Operation:
     child: Child | None = None
     told_to_undo: bool = False
 
+    resolved_not_done: bool | None = None  # None until a repair records it; 0.1.0 never did
+
     def copy(self) -> "Operation":
         twin = shallow_copy(self)
         twin.attempts = [shallow_copy(attempt) for attempt in self.attempts]
@@ -206,6 +208,14 @@ class Operation:
     @property
     def spent(self) -> int:
         return len(self.attempts) - self.forgiven
+
+    @property
+    def had_not_done(self) -> bool:
+        """Whether an operator has resolved it as not done, erring towards yes."""
+        if self.resolved_not_done is None:
+            # All that release 0.1.0 stored of a "not done" is a fresh budget, as of a retry.
+            return self.forgiven > 0
+        return self.resolved_not_done
 
     def claim(self, token: str) -> Claim | None:
         if self.lookup and self.lookup.token == token:

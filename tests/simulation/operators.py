@@ -27,7 +27,8 @@ def meddle(actor, world):
                 raise Refused("not worth a look")
             denial = world.random.choice([NOT_DONE, REJECTED])
             shows = world.providers.shows((run.id, name), operation.key)
-            return decide(run, Resolve(name, world.done(run, name) if shows else denial), now)
+            answer = world.done(run, name) if shows else denial
+            return decide(run, Resolve(name, answer, attempt=len(operation.attempts)), now)
 
         with suppress(Refused):
             yield from world.commit(actor, run.id, resolve)
@@ -73,7 +74,7 @@ def _way_out(world, run, name, cause):
     if cause not in (Cause.UNKNOWN, Cause.DISPUTED) or name.endswith(PREPARE):
         return Renew()
     if not providers.made[operation]:
-        return Resolve(name, NOT_DONE)
+        return Resolve(name, NOT_DONE, attempt=len(run.operations[name].attempts))
     providers.made[operation] = 1  # any second effect is undone by hand
     providers.standing[action] = 0 if providers.made[run.id, action[1] + COMPENSATE] else 1
     return Resolve(name, world.done(run, name))

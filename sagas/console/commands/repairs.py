@@ -82,6 +82,12 @@ cancel = _one_or_many(
 @click.argument("outcome", type=click.Choice(["done", "not-done", "rejected"]))
 @click.option("--result", metavar="JSON", help="With done: what the step would have returned.")
 @click.option("--new-key", is_flag=True, help="With not-done: retry under a new idempotency key.")
+@click.option(
+    "--attempt",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The attempt that you checked; refused unless it is the latest.",
+)
 @reason_option
 @by_option
 @json_option
@@ -91,13 +97,15 @@ def resolve(
     outcome: str,
     result: str | None,
     new_key: bool,
+    attempt: int | None,
     reason: str,
     by: str | None,
 ) -> None:
     """Say what an operation really did, after checking with its provider."""
     desk, value = open_desk(by), None if result is None else parsing.json_value(result, "--result")
+    found = desk.find(run)
     try:
-        changed = desk.resolve(desk.find(run), operation, outcome, reason, value, new_key)
+        changed = desk.resolve(found, operation, outcome, reason, value, new_key, attempt)
     except InvalidInput as error:
         raise InvalidInput(f"{error}. See --result, which takes JSON, and --new-key") from None
     _report(desk, "Resolved", changed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 from werkzeug.exceptions import BadRequest
 from werkzeug.wrappers import Response
@@ -43,6 +43,12 @@ class Resolution(Repair):
     outcome: Literal["done", "not-done", "rejected"]
     result: Any = None
     new_key: bool = False
+    attempt: int | None = Field(
+        default=None,
+        ge=0,
+        description="The attempt that was checked, as in the run's `parked`. It must be the "
+        "latest. Only an operation's first not-done may leave it out.",
+    )
 
 
 class Signal(Body):
@@ -157,7 +163,7 @@ def cancel_run(visit: Visit, run: str, body: Repair) -> Changed:
 @_endpoint("POST", "/runs/<run>/resolve")
 def resolve_operation(visit: Visit, run: str, body: Resolution) -> Changed:
     """Says what an operation really did."""
-    said = (body.operation, body.outcome, body.reason, body.result, body.new_key)
+    said = (body.operation, body.outcome, body.reason, body.result, body.new_key, body.attempt)
     return visit.desk(body.by).resolve(get(run), *said)
 
 
