@@ -1,6 +1,7 @@
 """The operator's queries and verbs, once, for the command line, the API and the pages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from math import inf
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from sagas.api import pausing
 from sagas.api.remote import reply_as_json
 from sagas.api.run import Run, get, who
 from sagas.api.saga import start_accepted
+from sagas.console import parsing
 from sagas.console.views import Changed, Health, Overview, Page, RunView, run_view
 from sagas.core import repairs
 from sagas.core.decide import decide
@@ -43,27 +45,28 @@ class Desk:
         return self.engine.sagas[name]
 
     def find(self, name: str, saga: str | None = None) -> Run:
-        """By id or by business key."""
-        try:
-            return get(name)
-        except NotFound:
-            found = self.runs(Filter(key=name, saga=saga), 10).runs
+        """By id or, failing that, by a business key that only one run has."""
+        parsing.not_blank(name, "the run")
+        with suppress(NotFound):
+            run = get(name)
+            if saga is None or run.status().saga == saga:
+                return run
+        found = self.with_key(name, saga)
         if len(found) > 1:
-            choices = ", ".join(f"{each.id} ({each.saga})" for each in found)
+            choices = ", ".join(f"{run_id} ({of})" for run_id, of in found.items())
             raise NotFound(f"several runs have this key; give an id: {choices}")
-        ids = [each.id for each in found]
-        for each in (
-            () if ids else [saga] if saga else self.engine.sagas
-        ):  # pruned ones are not listed
-            ids += (
-                run.id
-                for run in self.engine.store.reads.find(
-                    each, [storable(name)], self.execute
-                ).values()
-            )
-        if not ids:
-            raise NotFound(f"no run has the id or key {name!r}")
-        return Run(self.engine, ids[0])
+        if not found:
+            raise NotFound(f"no run {f'of {saga} ' if saga else ''}has the id or key {name!r}")
+        return Run(self.engine, next(iter(found)))
+
+    def with_key(self, key: str, saga: str | None = None) -> dict[str, str]:
+        """The saga of each run that has this key, by the run's id."""
+        found = {each.id: each.saga for each in self.runs(Filter(key=key, saga=saga), 10).runs}
+        # Pruned runs are not listed, and one of them may be the run that is meant.
+        for name in [saga] if saga else self.engine.sagas:
+            stored = self.engine.store.reads.find(storable(name), [storable(key)], self.execute)
+            found |= {each.id: name for each in stored.values()}
+        return found
 
     def view(self, run: Run, payloads: bool = False) -> RunView:
         return run_view(run.status(), self.engine.command, payloads)
@@ -75,8 +78,8 @@ class Desk:
     def groups(self, where: Filter) -> list[Group]:
         return self.engine.store.queries.groups(self.execute, where)
 
-    def count(self, where: Filter) -> int:
-        return self.engine.store.queries.count(self.execute, where)
+    def ids(self, where: Filter) -> list[str]:
+        return self.engine.store.queries.ids(self.execute, where)
 
     def health(self) -> Health:
         age, _ = self.engine.store.liveness.last_sweep(self.execute)
@@ -117,17 +120,14 @@ class Desk:
         return Changed(run.id, True, state)
 
     def repair_each(
-        self, verb: Verb, where: Filter, reason: str, dry_run: bool = False
+        self, verb: Verb, ids: Iterable[str], reason: str, dry_run: bool = False
     ) -> Iterator[Changed]:
-        for page in self.engine.store.queries.each(self.execute, where):
-            for each in page:
-                yield self.try_repair(verb, each.id, reason, dry_run)
-
-    def try_repair(self, verb: Verb, run_id: str, reason: str, dry_run: bool = False) -> Changed:
-        try:
-            return self.repair(verb, Run(self.engine, run_id), reason, dry_run)
-        except Refused as refusal:
-            return Changed(run_id, False, refused=str(refusal))
+        """It takes ids and no filter, so that it acts on the runs that were counted."""
+        for run_id in ids:
+            try:
+                yield self.repair(verb, Run(self.engine, run_id), reason, dry_run)
+            except Refused as refusal:
+                yield Changed(run_id, False, refused=str(refusal))
 
     def resolve(
         self,

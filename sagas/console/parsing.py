@@ -1,4 +1,4 @@
-"""What people type: JSON, durations and attempts."""
+"""What people type: names, JSON, durations and attempts."""
 
 import json
 import re
@@ -11,6 +11,13 @@ from sagas.definition.limits import MAX_DEPTH
 # Indentation and escapes make a text larger than its value, which has the real limit.
 SLACK = 8
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def not_blank(text: str, label: str) -> str:
+    """A variable that is not set gives an empty value, which must never stand for "any"."""
+    if not text.strip():
+        raise InvalidInput(f"{label} must not be empty")
+    return text
 
 
 def duration(text: str) -> float:

@@ -121,6 +121,10 @@ def remark(each: OperationStatus) -> str:
     return f"{each.reason} until {moment(each.until)} UTC".lstrip() if each.until else each.reason
 
 
+def counted(runs: int) -> str:
+    return f"{runs:,} run{'' if runs == 1 else 's'}"
+
+
 def moment(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S}"
 

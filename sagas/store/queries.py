@@ -74,12 +74,10 @@ class Queries:
             yield found
             before = found[-1].id
 
-    def count(self, execute: Execute, where: Filter) -> int:
-        return int(
-            execute(select(func.count()).select_from(runs).where(*self._conditions(where)), {})[0][
-                0
-            ]
-        )
+    def ids(self, execute: Execute, where: Filter) -> list[str]:
+        """Newest first. One statement sees one moment, where pages would take in later runs."""
+        query = select(_row.id).where(*self._conditions(where)).order_by(_row.id.desc())
+        return [run_id for (run_id,) in execute(query, {})]
 
     def groups(self, execute: Execute, where: Filter) -> list[Group]:
         by = (_row.saga, _row.state, _row.steps, _row.error)

@@ -41,7 +41,7 @@ def test_finding_grouping_and_repairing_many(on_each_database):
     assert "the compensation failed: Declined" in cli("list --group")
     assert "not a duration" in cli("list --older-than soon", code=1)
 
-    for unclear in ("retry", "cancel --saga ''", "cancel good --all"):
+    for unclear in ("retry", "cancel good --all"):
         assert "give either RUN" in cli(unclear, code=2)
     assert "2 of 4 runs would be retried" in cli("retry --all --dry-run")
     assert len(keys("--state manual_intervention")) == 4

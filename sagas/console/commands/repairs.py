@@ -10,6 +10,7 @@ from sagas.console import parsing, render
 from sagas.console.commands.shared import (
     answer,
     by_option,
+    confirm,
     dry_run_option,
     failure,
     filtered,
@@ -27,32 +28,41 @@ MAX_LISTED = 50
 
 
 def _one_or_many(verb: Verb, done: str, states: tuple[State, ...], about: str) -> click.Command:
+    asks = verb == "cancel"  # a retry undoes nothing, and repeats nothing on a guess
+
     @click.command(verb, help=f"{about} Give RUN, or options that choose many runs.")
     @click.argument("run", required=False)
     @filtered
     @click.option("--all", "everything", is_flag=True, help="Every run that it could apply to.")
+    @click.option("--yes", is_flag=True, hidden=not asks, help="Do not ask about many runs.")
     @dry_run_option
     @reason_option
     @by_option
     @json_option
     def command(
-        run: str | None, where: Filter, everything: bool, dry_run: bool, reason: str, by: str | None
+        run: str | None,
+        where: Filter,
+        everything: bool,
+        yes: bool,
+        dry_run: bool,
+        reason: str,
+        by: str | None,
     ) -> None:
-        # An empty value, as from a shell variable that is not set, must not choose every run.
-        chooses = everything or any(
-            vars(replace(where, saga=where.saga if run is None else None)).values()
-        )
-        if (run is None) != bool(chooses):
+        # Beside RUN, --saga only says whose key it is.
+        chooses = everything or where != Filter(saga=None if run is None else where.saga)
+        if (run is None) != chooses:
             raise click.UsageError("give either RUN, or --all or options such as --saga and --step")
         desk = open_desk(by)
         if run is not None:
             changed = desk.repair(verb, desk.find(run, where.saga), reason, dry_run)
             _report(desk, f"Would be {done}" if dry_run else done.capitalize(), changed, dry_run)
             return
-        where = replace(where, states=where.states or states)
-        each = desk.repair_each(verb, where, reason, dry_run)
+        ids = desk.ids(replace(where, states=where.states or states))
+        if ids and asks and not (yes or dry_run):
+            confirm(f"{verb} {render.counted(len(ids))}")
+        each = desk.repair_each(verb, ids, reason, dry_run)
         with click.progressbar(
-            each, desk.count(where), file=sys.stderr, hidden=not sys.stderr.isatty(), show_pos=True
+            each, len(ids), file=sys.stderr, hidden=not sys.stderr.isatty(), show_pos=True
         ) as bar:
             results = list(bar)
         count = sum(result.changed for result in results)

@@ -7,6 +7,7 @@ import click
 from sagas.console import diagram as diagrams
 from sagas.console import parsing, render
 from sagas.console.commands.shared import (
+    NOT_BLANK,
     answer,
     failure,
     filtered,
@@ -51,7 +52,9 @@ def start(saga: str, source: str, wait: bool, timeout: float | None) -> None:
 @filtered
 @click.option("--group", is_flag=True, help="Count the runs by step and error.")
 @click.option("--limit", default=50, show_default=True, type=click.IntRange(1, MAX_PAGE))
-@click.option("--before", metavar="RUN_ID", help="The next page: runs older than this one.")
+@click.option(
+    "--before", type=NOT_BLANK, metavar="RUN_ID", help="The next page: runs older than this one."
+)
 @json_option
 def list_runs(where: Filter, group: bool, limit: int, before: str | None) -> None:
     """List runs, newest first."""
@@ -68,7 +71,7 @@ def list_runs(where: Filter, group: bool, limit: int, before: str | None) -> Non
 
 @click.command()
 @click.argument("run")
-@click.option("--saga", help="Whose run, where several sagas have this key.")
+@click.option("--saga", type=NOT_BLANK, help="Whose run, where several sagas have this key.")
 @click.option("--payloads", is_flag=True, help="Also print the input and results, secrets masked.")
 @json_option
 def show(run: str, saga: str | None, payloads: bool) -> None:
@@ -99,7 +102,7 @@ def diagram(name: str) -> None:
 
 
 @click.command()
-@click.argument("flow")
+@click.argument("flow", type=NOT_BLANK)
 @click.option("--remove", metavar="NAME", help="Forget a subscriber whose code is gone.")
 @json_option
 def subscribers(flow: str, remove: str | None) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import click
 
-from sagas.console.commands.shared import open_desk
+from sagas.console.commands.shared import NOT_BLANK, open_desk
 
 PORT = 8555
 
@@ -27,7 +27,11 @@ def dev(concurrency: int, port: int | None) -> None:
 @click.command()
 @click.option("--port", default=PORT, show_default=True, type=click.IntRange(0, 65535))
 @click.option(
-    "--host", default="127.0.0.1", show_default=True, help="Any other needs TLS in front."
+    "--host",
+    type=NOT_BLANK,
+    default="127.0.0.1",
+    show_default=True,
+    help="Any other needs TLS in front.",
 )
 def dashboard(port: int, host: str) -> None:
     """Serve the dashboard, the HTTP API, /metrics and /health."""

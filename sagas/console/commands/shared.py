@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,8 +37,29 @@ class Commands(click.Group):
             raise failure(f"cannot use the database {database}: {cause}") from None
 
 
+class _NotBlank(click.types.StringParamType):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            return parsing.not_blank(super().convert(value, param, ctx), "it")
+        except InvalidInput as error:
+            self.fail(str(error), param, ctx)
+
+
+NOT_BLANK = _NotBlank()
+
+
 def failure(message: str) -> click.ClickException:
     return click.ClickException(render.printable(message))
+
+
+def confirm(action: str) -> None:
+    """Returns only if someone at a terminal agrees to `action`, such as "cancel 3 runs"."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise failure(f"this would {action}, and there is no terminal to ask at; add --yes")
+    with suppress(click.Abort):  # which `manage.py` would show as a traceback
+        if click.confirm(f"{action.capitalize()}?", err=True):
+            return
+    raise failure("nothing was changed")
 
 
 def open_desk(by: str | None = None) -> Desk:
@@ -103,9 +125,11 @@ def filtered(command: F) -> F:
     @click.option(
         "--state", "states", multiple=True, type=click.Choice([each.value for each in State])
     )
-    @click.option("--saga", help="Only runs of this saga.")
-    @click.option("--step", help="Only runs that are at this step, or failed at it.")
-    @click.option("--search", help="Only runs whose key begins so.")
+    @click.option("--saga", type=NOT_BLANK, help="Only runs of this saga.")
+    @click.option(
+        "--step", type=NOT_BLANK, help="Only runs that are at this step, or failed at it."
+    )
+    @click.option("--search", type=NOT_BLANK, help="Only runs whose key begins so.")
     @duration_option("--older-than", "Only runs started longer ago, such as 15m or 2d.")
     @duration_option("--newer-than", "Only runs started since.")
     @wraps(command)

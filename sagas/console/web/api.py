@@ -131,7 +131,8 @@ def list_runs(visit: Visit) -> Page:
     limit = given.get("limit", type=int) if "limit" in given else 50
     if not limit or not 1 <= limit <= MAX_PAGE:
         raise InvalidInput(f"limit must be from 1 to {MAX_PAGE}")
-    return visit.desk().runs(visit.filter(), limit, given.get("before"))
+    before = parsing.not_blank(given["before"], "before") if "before" in given else None
+    return visit.desk().runs(visit.filter(), limit, before)
 
 
 @_endpoint("POST", "/runs")

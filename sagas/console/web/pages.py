@@ -77,7 +77,7 @@ def overview(visit: Visit) -> Response:
 
 def runs(visit: Visit) -> Response:
     desk, given = visit.desk(), visit.request.args
-    found = desk.runs(visit.filter(), PAGE, given.get("before"))
+    found = desk.runs(visit.filter(from_form=True), PAGE, given.get("before"))
     sagas = sorted({*desk.engine.sagas, given.get("saga", "")} - {""})
     return page(
         visit,

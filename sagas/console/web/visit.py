@@ -1,6 +1,8 @@
 """One request that has been let in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from werkzeug.exceptions import Forbidden
 from werkzeug.wrappers import Request
@@ -12,6 +14,12 @@ from sagas.core.errors import InvalidInput
 from sagas.core.state import State
 from sagas.definition.names import suggestion
 from sagas.store.queries import Filter
+
+_FILTERS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(("saga", "step", "search"), str.strip),
+    "key": str,  # whose spaces count
+    **dict.fromkeys(("older_than", "newer_than"), parsing.duration),
+}
 
 
 @dataclass(frozen=True)
@@ -30,18 +38,20 @@ class Visit:
         user = self.access.user if self.access else ""
         return Desk(f"{name} (token)" if name and user == "token" else user)
 
-    def filter(self) -> Filter:
-        given = self.request.args
-        for state in set(given.getlist("state")) - {"", *State}:
+    def filter(self, from_form: bool = False) -> Filter:
+        """A form sends the fields that were left empty. From anything else, those are errors."""
+
+        def given(name: str) -> list[str]:
+            values = self.request.args.getlist(name)
+            kept = (each for each in values if each.strip() or not from_form)
+            return [parsing.not_blank(each, name) for each in kept]
+
+        for state in set(given("state")) - {*State}:
             raise InvalidInput(f"{state[:40]!r} is not a state. {suggestion(state, State)}")
-        ages = {
-            name: parsing.duration(given[name])
-            for name in ("older_than", "newer_than")
-            if given.get(name)
+        chosen: dict[str, Any] = {
+            name: parse(values[0]) for name, parse in _FILTERS.items() if (values := given(name))
         }
-        texts = {name: given.get(name, "").strip() or None for name in ("saga", "step", "search")}
-        states = tuple(State(each) for each in given.getlist("state") if each)
-        return Filter(states=states, key=given.get("key"), **texts, **ages)  # type: ignore[arg-type]
+        return Filter(states=tuple(map(State, given("state"))), **chosen)
 
     def wants_payloads(self) -> bool:
         wanted = self.request.args.get("payloads", "").lower() in ("1", "true")

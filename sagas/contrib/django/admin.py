@@ -13,6 +13,7 @@ from django.template.response import TemplateResponse
 from sagas.api.run import get
 from sagas.console import actions, render
 from sagas.console.desk import Desk, Verb
+from sagas.contrib.django import selection
 from sagas.contrib.django.connections import saga_alias
 from sagas.contrib.django.models import Run, may_repair, may_view
 from sagas.core.errors import InvalidInput, NotFound, Refused
@@ -86,16 +87,16 @@ class RunAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return self._repair("cancel", request, runs)
 
     def _repair(self, verb: Verb, request: HttpRequest, runs: QuerySet[Run]) -> HttpResponse | None:
-        reason = request.POST.get("reason", "").strip()
-        if not reason:
-            names = (ACTION_CHECKBOX_NAME, "select_across", "action")
-            fields = [(name, value) for name in names for value in request.POST.getlist(name)]
-            title = f"{verb.capitalize()} {runs.count():,} runs?"
-            return self._page(request, "confirm", title, runs=runs[:20], fields=fields)
-        desk = Desk(request.user.get_username())
-        results = [
-            desk.try_repair(verb, each, reason) for each in runs.values_list("id", flat=True)
-        ]
+        form = request.POST
+        reason, token = form.get("reason", "").strip(), form.get("counted")
+        ids = selection.load(request, token) if token else list(runs.values_list("id", flat=True))
+        if ids is None:
+            messages.error(request, "Nothing was changed: select the runs again.")
+            return None
+        # "Select all" is a filter, and what it matches now may be more than anyone was shown.
+        if not reason or (not token and form.get("select_across", "0") != "0"):
+            return self._confirmation(verb, request, ids)
+        results = list(Desk(request.user.get_username()).repair_each(verb, ids, reason))
         refused = [each for each in results if each.refused]
         messages.info(
             request, f"{len(results) - len(refused):,} of {len(results):,} runs were changed."
@@ -103,6 +104,16 @@ class RunAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         for each in refused[:10]:
             messages.warning(request, f"{each.id}: {each.refused}")
         return None
+
+    def _confirmation(self, verb: Verb, request: HttpRequest, ids: list[str]) -> HttpResponse:
+        fields = {
+            "action": verb,
+            ACTION_CHECKBOX_NAME: request.POST[ACTION_CHECKBOX_NAME],  # Django wants at least one
+            "counted": selection.dump(request, ids),
+        }
+        title = f"{verb.capitalize()} {render.counted(len(ids))}?"
+        first = self.get_queryset(request).filter(id__in=ids[:20]).order_by("-id")
+        return self._page(request, "confirm", title, runs=first, fields=fields)
 
     def _page(self, request: HttpRequest, name: str, title: str, **values: Any) -> HttpResponse:
         context = {**self.admin_site.each_context(request), "opts": self.opts, "title": title}
