@@ -10,11 +10,10 @@ from pydantic_core import to_json
 from werkzeug.exceptions import BadRequest
 from werkzeug.wrappers import Response
 
-from sagas.api.run import get
 from sagas.console import parsing
 from sagas.console.views import Changed, Overview, Page, RunView
 from sagas.console.web.visit import Visit
-from sagas.core.errors import InvalidInput
+from sagas.core.errors import Conflict, InvalidInput
 from sagas.core.state import State
 from sagas.definition.codec import Codec
 from sagas.store.queries import Group
@@ -152,33 +151,43 @@ def get_run(visit: Visit, run: str) -> RunView:
 @_endpoint("POST", "/runs/<run>/retry")
 def retry_run(visit: Visit, run: str, body: Repair) -> Changed:
     """Gives a parked run fresh attempts."""
-    return visit.desk(body.by).repair("retry", get(run), body.reason)
+    desk = visit.desk(body.by)
+    return desk.repair("retry", desk.find(run), body.reason)
 
 
 @_endpoint("POST", "/runs/<run>/cancel")
 def cancel_run(visit: Visit, run: str, body: Repair) -> Changed:
     """Unwinds a run that has not reached its pivot."""
-    return visit.desk(body.by).repair("cancel", get(run), body.reason)
+    desk = visit.desk(body.by)
+    return desk.repair("cancel", desk.find(run), body.reason)
 
 
 @_endpoint("POST", "/runs/<run>/resolve")
 def resolve_operation(visit: Visit, run: str, body: Resolution) -> Changed:
     """Says what an operation really did."""
     said = (body.operation, body.outcome, body.reason, body.result, body.new_key, body.attempt)
-    return visit.desk(body.by).resolve(get(run), *said)
+    desk = visit.desk(body.by)
+    return desk.resolve(desk.find(run), *said)
 
 
 @_endpoint("POST", "/runs/<run>/erase")
 def erase_run(visit: Visit, run: str, body: Repair) -> Acknowledged:
     """Deletes a finished run's input, results and history."""
-    get(run).erase(body.reason, visit.desk(body.by).by)
+    desk = visit.desk(body.by)
+    desk.find(run).erase(body.reason, desk.by)
     return Acknowledged()
 
 
 @_endpoint("POST", "/runs/<run>/signals/<name>")
 def send_signal(visit: Visit, run: str, name: str, body: Signal) -> Changed:
     """Sends a signal. A repeat changes nothing."""
-    return visit.desk(body.by).signal(get(run), name, body.value)
+    desk = visit.desk(body.by)
+    found = desk.find(run)
+    # Once a server or a proxy has decoded its slashes, this path can be read in two ways.
+    is_verb = any(each.path == f"/api/runs/<run>/{name}" for each in ENDPOINTS)
+    if is_verb and found.id != run and desk.with_key(f"{run}/signals"):
+        raise Conflict(f"this could also mean {name} for the key '{run}/signals'; give a run's id")
+    return desk.signal(found, name, body.value)
 
 
 @_endpoint("POST", "/replies")

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from werkzeug.utils import redirect
 from werkzeug.wrappers import Response
 
-from sagas.api.run import Run, get
+from sagas.api.run import Run
 from sagas.console import actions, render
 from sagas.console.web import drawing
 from sagas.console.web.visit import Visit
@@ -95,7 +95,7 @@ def show_run(visit: Visit, run: str) -> Response:
 
 
 def repair_run(visit: Visit, run: str) -> Response:
-    form, found = visit.request.form, get(run)
+    form, found = visit.request.form, visit.desk().find(run)
     try:
         actions.perform(visit.desk(form.get("by", "").strip()), found, form)
     except (Refused, InvalidInput) as error:

@@ -1,17 +1,15 @@
 """Takes a request: who is asking, may they, which endpoint, and what an error looks like."""
 
-from collections.abc import Callable
 from importlib.resources import files
 from secrets import token_hex
 from typing import Any
 
 from werkzeug.exceptions import Forbidden, HTTPException, Unauthorized
-from werkzeug.routing import Map, Rule
 from werkzeug.utils import redirect
 from werkzeug.wrappers import Request, Response
 
 from sagas.console.views import Health
-from sagas.console.web import api, openapi, pages
+from sagas.console.web import api, openapi, pages, routing
 from sagas.console.web.access import CSRF, SESSION, Access, Tokens, check_not_forged, session_of
 from sagas.console.web.visit import Visit
 from sagas.core import errors
@@ -42,9 +40,10 @@ class Site:
     def __init__(self, tokens: Tokens | None = None) -> None:
         self._own_tokens = tokens
         self._open = (_static, _health, self._log_in)
-        routes: list[tuple[str, str, Callable[..., Response]]] = [
+        routes: list[tuple[str, str, routing.View]] = [
             ("GET", "/", pages.overview),
             ("GET", "/runs", pages.runs),
+            ("GET", "/runs/", pages.runs),
             ("GET", "/runs/<run>", pages.show_run),
             ("POST", "/runs/<run>", pages.repair_run),
             ("POST", "/login", self._log_in),
@@ -54,11 +53,7 @@ class Site:
             ("GET", "/api/openapi.json", lambda visit: api.as_json(openapi.document(visit.base))),
             *((each.method, each.path, each) for each in api.ENDPOINTS),
         ]
-        rules = (
-            Rule(path, methods=[method], endpoint=view, strict_slashes=False)
-            for method, path, view in routes
-        )
-        self._routes = Map(rules, merge_slashes=False).bind("")
+        self._router = routing.Router(routes)
 
     def respond(
         self, environ: dict[str, Any], base: str, path: str, user: Access | None = None
@@ -71,7 +66,7 @@ class Site:
             request.max_content_length = (
                 2 * installation.current().settings.storage.max_bytes + 65536
             )
-            view, arguments = self._routes.match(path, request.method)
+            view, arguments = self._router.match(environ, path)
             visit = Visit(request, base, self._access(request, user), csrf)
             if self._own_tokens and view is pages.overview and "token" in request.args:
                 view = self._log_in
@@ -117,8 +112,9 @@ class Site:
             response = api.as_json(api.Problem(type(error).__name__, message), status)
         elif status == 401 and self._own_tokens:
             tried = "token" in visit.request.values
+            after = routing.encoded(visit.request.environ, path)
             response = pages.page(
-                visit, "login", status, message=message if tried else None, next=path
+                visit, "login", status, message=message if tried else None, next=after
             )
         else:
             response = pages.page(visit, "error", status, message=message)
