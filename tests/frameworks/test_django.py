@@ -169,4 +169,4 @@ def test_the_admin_and_the_dashboard(project):
         f"{APP}.with_admin",
         "tests/apps/project/in_the_admin.py",
     )
-    assert "2 passed" in project.python("pytest", *options)
+    assert "7 passed" in project.python("pytest", *options)

@@ -1,6 +1,7 @@
 import json
 import re
 import shlex
+from contextlib import suppress
 from http.client import HTTPConnection
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -8,8 +9,10 @@ from unittest.mock import patch
 import pytest
 from click.testing import CliRunner
 
+from sagas import NotDone, Refused
 from sagas.console.cli import hosted
 from sagas.runtime import installation
+from tests.support.cluster import reaches
 from tests.support.waiting import until
 
 TOKENS = {"saga_dashboard_token": "repair-token", "saga_dashboard_read_token": "reading-token"}
@@ -37,6 +40,24 @@ def fill(cluster):
     cluster.worker(pool="threads")
     until(lambda: cluster.sql("SELECT count(*) FROM sagas_runs WHERE due_at IS NULL") == [(6,)])
     return runs
+
+
+def parked(cluster):
+    """A run whose first two charges never reach the provider. It is parked after the first."""
+    cluster.provider.script("charge", "o-1", "drop", "drop")
+    cluster.worker(pool="threads")
+    run = cluster.start("plain")
+    reaches(run, "manual_intervention")
+    return run
+
+
+def not_done_until_parked_again(run):
+    def accepted():
+        with suppress(Refused):  # until it is quiet
+            return run.resolve("charge", NotDone(), attempt=1)
+
+    until(accepted)
+    assert reaches(run, "manual_intervention").parked[0].attempt == 2
 
 
 class Dashboard:

@@ -5,7 +5,7 @@ import os
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.operators.conftest import HOSTILE, Dashboard, fill
+from tests.operators.conftest import HOSTILE, Dashboard, fill, not_done_until_parked_again, parked
 from tests.support.cluster import reaches
 from tests.support.servers import binary
 
@@ -76,3 +76,16 @@ def test_an_operator_repairs_a_run_by_keyboard_and_on_a_phone(make_cluster, brow
     assert all(url.startswith(root) for url in requests)
     site.process.kill()
     expect(page.get_by_role("alert")).to_contain_text("may be out of date")
+
+
+def test_a_page_that_updates_itself_never_aims_its_forms_at_a_newer_attempt(make_cluster, browser):
+    cluster = make_cluster()
+    run, site, page = parked(cluster), Dashboard(cluster), browser.new_page()
+    page.goto(site.url)
+    page.get_by_role("link", name="o-1").click()
+    expect(page.get_by_role("button", name="not done (attempt 1)")).to_be_visible()
+    not_done_until_parked_again(run)
+    expect(page.get_by_role("alert")).to_contain_text("another attempt since you opened")
+    expect(page.get_by_role("button", name="(attempt 2)")).to_have_count(0)
+    page.get_by_role("link", name="Load it again").click()
+    expect(page.get_by_role("button", name="not done (attempt 2)")).to_be_visible()
