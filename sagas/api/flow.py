@@ -10,6 +10,7 @@ from sagas.core.events import Emit
 from sagas.definition.choreography import Choreography, emission, event_fields
 from sagas.definition.durations import Duration
 from sagas.definition.handlers import taking
+from sagas.definition.inputs import Assembler
 from sagas.definition.options import HOUR, HookOptions
 from sagas.runtime import installation
 from sagas.runtime.replying import short
@@ -70,11 +71,19 @@ class Flow(Choreography, Startable):
     ) -> None:
         """Subscribes a saga, whose input is filled in by name as a handler's arguments are."""
 
+        event = event_fields(on)
+        names = saga.input.wanted(event.fields | self.input.fields)
+        sources = {name: event if name in event.fields else self.input for name in names}
+        applied = {
+            name: each.applied(name) for name, each in sources.items() if name in each.fields
+        }
+        assemble = Assembler(saga.input, applied)
+
         def start(values: dict[str, Any]) -> None:
             engine = installation.current()
-            start_accepted(saga, [saga.accept(values, engine.settings.storage)], engine.own_link())
+            accepted = saga.accept(assemble(values), engine.settings.storage)
+            start_accepted(saga, [accepted], engine.own_link())
 
-        names = saga.input.wanted(event_fields(on).fields | self.input.fields)
         # A saga's key makes its start safe to repeat.
         once = {"idempotent": True, "settle": 0, "rejects": (Conflict, InvalidInput)}
         self.subscribe(on, **once | options)(taking(names, start, f"start_{saga.name}"))  # type: ignore[arg-type]

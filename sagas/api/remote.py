@@ -55,7 +55,7 @@ def reply(
     key: str | UUID,
     outcome: Outcome,
     *,
-    id: str = "",
+    id: object = None,
     connection: "Joinable | None" = None,
     saga: str | None = None,
 ) -> bool:
@@ -63,15 +63,14 @@ def reply(
 
     `id` is the sender's id for this message. A service without the saga database names the `saga`.
     """
+    given = "" if id is None else clipped(str(id))
     if saga is not None and not installation.defines(saga):
-        return _reply_through_broker(
-            checked_name("saga", saga), _canonical(key), outcome, clipped(str(id))
-        )
-    return _reply(key, outcome, id, connection, as_json=False)
+        return _reply_through_broker(checked_name("saga", saga), _canonical(key), outcome, given)
+    return _reply(key, outcome, given, connection, as_json=False)
 
 
 def reply_as_json(key: str, outcome: Outcome, id: str) -> bool:
-    return _reply(key, outcome, id, None, as_json=True)
+    return _reply(key, outcome, clipped(id), None, as_json=True)
 
 
 def _reply(key: object, outcome: Outcome, id: str, connection: object, as_json: bool) -> bool:
@@ -84,7 +83,7 @@ def _reply(key: object, outcome: Outcome, id: str, connection: object, as_json: 
         )
 
     link = framework.link(engine) if connection is None else framework.join(engine, connection)
-    return replying.reply(link, _canonical(key), clipped(str(id)), answer)
+    return replying.reply(link, _canonical(key), id, answer)
 
 
 def _canonical(key: object) -> str:

@@ -112,7 +112,8 @@ class Run:
             *(saga.restore(name, each, "", storage.keyring) for each in (stored, kept))
         ):
             raise Refused(f"the run has already had {name}, with another value")
-        return Status(engine, snapshot, self._link), bool(effects)
+        is_news = any(each.event == "signalled" for each in effects.history)
+        return Status(engine, snapshot, self._link), is_news
 
     def erase(self, reason: str = "", by: str | None = None) -> None:
         """Deletes a finished run's input, results and history. Its key stays taken."""

@@ -82,6 +82,7 @@ class Reply:
     key: int
     id: str
     answer: Answer
+    anonymous: bool = False  # its sender gave no id, so it may only look like a repeat
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a saga is to the state machine: named steps, and a policy per handler."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -104,6 +104,8 @@ class Plan:
     policies: dict[str, Policy]
     publish: tuple[str, ...] = ()  # the fields and results that lifecycle events hold
     flow: FlowPlan | None = None
+    # The best-effort steps and child sagas whose results something may decide on.
+    read: tuple[str, ...] = ()
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -144,7 +146,13 @@ class Plan:
         step = self.action(operation)
         if step is None:
             return is_hook(operation)
+        if step.failure or step.name in self.read:  # "unknown" would pass for "not done"
+            return False
         return step.best_effort and not self.compensation(operation)
+
+    def with_results_read(self, names: Collection[str]) -> "Plan":
+        read = {step.name for step in self.steps if step.best_effort or step.child} & {*names}
+        return replace(self, read=tuple(sorted({*self.read, *read})))
 
     def edges(self) -> dict[str, list[str]]:
         """For each step of a saga, the ones that it comes directly after."""
@@ -157,7 +165,9 @@ class Plan:
 
     def under(self, deployed: "Plan") -> "Plan":
         """These steps with today's policies, so that a fix reaches runs in flight."""
-        return replace(self, policies=self.policies | deployed.policies)
+        return replace(
+            self.with_results_read(deployed.read), policies=self.policies | deployed.policies
+        )
 
     def joined_by(self, subscriptions: Iterable[Subscription]) -> "Plan":
         steps, policies = list(self.steps), dict(self.policies)

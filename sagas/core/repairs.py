@@ -104,7 +104,7 @@ def resolve(draft: Draft, event: Resolve) -> None:
     unanswered = any(
         each.accepted or each.standing is Standing.UNKNOWN for each in operation.in_doubt
     )
-    if not cause and not (operation.phase is Phase.OPEN and unanswered):
+    if not cause and not (operation.phase is not Phase.DONE and unanswered):
         raise Refused(f"{name} is {operation.phase}; only a parked or unknown one can be resolved")
     not_done, latest = answer.outcome is Outcome.NOT_DONE, len(operation.attempts)
     if not_done and event.attempt is None and operation.had_not_done:
@@ -150,7 +150,7 @@ def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
         )
     if outcome is Outcome.REJECTED and step and not step.best_effort and draft.run.past_pivot:
         raise Refused(f"the run is past its pivot and cannot unwind; make {name} succeed")
-    if outcome is Outcome.REJECTED and operation.phase is Phase.FAILED:
+    if outcome is Outcome.REJECTED and operation.phase is Phase.FAILED and not operation.in_doubt:
         raise Refused(
             f"{name} has already failed; retry it, or do it by hand and resolve it as done"
         )

@@ -4,7 +4,7 @@ from sagas.core.draft import Draft
 from sagas.core.errors import Refused
 from sagas.core.events import Answer, Outcome, Reply
 from sagas.core.evidence import back_off, dispute, found_done, reconsider
-from sagas.core.state import Attempt, Operation, Phase, Standing
+from sagas.core.state import Attempt, Cause, Operation, Phase, Standing
 
 MAX_HEARD = 1000
 
@@ -16,7 +16,8 @@ def reply(draft: Draft, event: Reply) -> None:
         raise Refused(f"{operation.name} has sent no request under this key, so it takes no reply")
     kind = f"{event.key}/{answer.outcome}/"
     if kind + event.id in operation.heard:
-        return
+        if not (event.anonymous and _may_be_news(draft, operation, answer, event.key)):
+            return
     if len(operation.heard) >= MAX_HEARD:
         raise Refused(f"{operation.name} has had {MAX_HEARD:,} replies, which is the limit")
     again = any(each.startswith(kind) for each in operation.heard)
@@ -39,13 +40,23 @@ def give_up_claim(draft: Draft, name: str, token: str) -> None:
         operation.heard = (*replies, *tokens[-99:], token)
 
 
+def _may_be_news(draft: Draft, operation: Operation, answer: Answer, key: int) -> bool:
+    disputed = operation.hold and operation.hold.cause is Cause.DISPUTED
+    success = answer.outcome is Outcome.DONE
+    return success and not disputed and _may_have_two_effects(draft, operation, key)
+
+
+def _may_have_two_effects(draft: Draft, operation: Operation, key: int) -> bool:
+    return bool(operation.having(Standing.JUDGED)) and operation.key_expiry(key) <= draft.now
+
+
 def _confirmed(
     draft: Draft, operation: Operation, sent: list[Attempt], answer: Answer, again: bool
 ) -> None:
     key = sent[-1].key
     if operation.phase is Phase.DONE and operation.key != key:
         dispute(operation, "a reply tells of an effect under another key")
-    elif again and operation.having(Standing.JUDGED) and operation.key_expiry(key) <= draft.now:
+    elif again and _may_have_two_effects(draft, operation, key):
         dispute(operation, "a second reply tells of an effect, and several attempts were sent")
     if operation.result is None:
         found_done(draft, operation, answer, key)

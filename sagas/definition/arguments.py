@@ -1,6 +1,6 @@
 """Finds in a run what a handler names: as values for a call, or as JSON for a command."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -12,13 +12,17 @@ from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.errors import InvalidInput
 from sagas.core.fanout import stored_result
-from sagas.core.plan import COMPENSATE, action_of, handler_of, item_of, step_of
-from sagas.core.state import Attempt, Claim, Operation, RunState
+from sagas.core.plan import COMPENSATE, HOOK, action_of, handler_of, item_of, step_of
+from sagas.core.state import Attempt, Claim, Operation, Phase, RunState, State
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.choreography import REASON
 from sagas.definition.context import Context, Event
 from sagas.definition.fields import Fields
+from sagas.definition.marks import only_item, unwrapped
+from sagas.definition.preparing import listed
 from sagas.definition.secrets import Keyring
+
+SHORT_LIST = 16
 
 # Every item of a step reads the same list, which may be long. What comes back is not changed.
 _parsed_long = lru_cache(maxsize=16)(from_json)
@@ -38,7 +42,8 @@ class Arguments:
     def __init__(
         self, saga: Blueprint, run: RunState, input: str, operation: str, lookup: bool
     ) -> None:
-        self._saga, self._run, self._input, self._name = saga, run, _parsed(input), operation
+        self._saga, self._run, self._name = saga, run, operation
+        self._input = unwrapped(_parsed(input))
         placed = saga.operations[handler_of(operation)]
         handler = placed.operation.reconciler if lookup else placed.operation.handler
         assert handler, "a worker takes only lookups whose reconciler it has"
@@ -78,6 +83,11 @@ class Arguments:
         return self._result(source, index)
 
     def _result(self, name: str, index: int | None) -> _Value | None:
+        operation = self._run.operations.get(name)
+        if operation and operation.phase is Phase.FAILED and operation.in_doubt:
+            # It was given up under code in which nothing named its result.
+            if not self._name.startswith(f"{HOOK}{State.MANUAL_INTERVENTION}."):
+                raise InvalidInput(f"the outcome of {name} is unknown; resolve that first")
         stored = stored_result(self._run, name)
         if stored is None:
             return None
@@ -87,8 +97,7 @@ class Arguments:
         if index is None:
             emits = self._run.operations[name].emits
             return _Value(partial(_parsed, stored), partial(restore, stored, emits))
-        item = _parsed(stored)[index]
-        return _item(item, partial(restore, to_json([item]).decode(), ""))
+        return _item(_parsed(stored), index, lambda data, *given: restore(_text(data), "", *given))
 
     @cached_property
     def _event_data(self) -> dict[str, Any]:
@@ -99,7 +108,7 @@ class Arguments:
         event = run.progress.events[index]
         source = run.operations.get(event.source)
         if source and source.emits == event.name and source.result:
-            return dict(from_json(source.result))
+            return dict(unwrapped(from_json(source.result)))
         ends_it = run.plan.flow and event.name == run.plan.flow.fails
         return dict(self._input) | {
             REASON: source.reason if source and not ends_it else str(run.progress.failure)
@@ -109,12 +118,22 @@ class Arguments:
 def _field(model: Fields, data: dict[str, Any], name: str, index: int | None) -> _Value:
     if index is None:
         return _Value(partial(model.stored, data, name), partial(model.field, data, name))
-    item = model.stored(data, name)[index]
-    return _item(item, partial(model.field, {name: [item]}, name))
+    items = model.stored(data, name)
+    return _item(items, index, lambda data, *given: model.field({name: data}, name, *given))
 
 
-def _item(json: Any, restore_list_of_one: Callable[[Keyring, list[Any]], Any]) -> _Value:
-    return _Value(lambda: json, lambda *given: next(iter(restore_list_of_one(*given))))
+def _item(items: Any, index: int, restore: Callable[[Any, Keyring, list[Any]], Any]) -> _Value:
+    def restored(keyring: Keyring, seen: list[Any]) -> Any:
+        if len(unwrapped(items)) <= SHORT_LIST:  # a tuple may have a type for each position
+            if isinstance(whole := listed(restore(items, keyring, seen)), Sequence):
+                return whole[index]
+        return next(iter(listed(restore(only_item(items, index), keyring, seen))))
+
+    return _Value(lambda: unwrapped(items)[index], restored)
+
+
+def _text(data: Any) -> str:
+    return to_json(data).decode()
 
 
 def context_of(run: RunState, name: str, claim: Claim) -> Context:

@@ -1,25 +1,31 @@
 """Calls a handler, and turns whatever comes of that into an answer."""
 
+import decimal
 import inspect
+import sys
 from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from traceback import extract_tb
 from typing import Any
 
 from sagas.core.errors import InvalidInput, SagaError
 from sagas.core.events import Answer, Outcome
+from sagas.core.plan import step_of
 from sagas.core.state import Attempt, Claim, RunState
 from sagas.definition.arguments import Arguments, context_of
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.codec import Storage
 from sagas.definition.context import Context
-from sagas.definition.handlers import Handler
+from sagas.definition.durations import seconds
+from sagas.definition.exceptions import Causes
+from sagas.definition.handlers import LAZY, Handler, is_generator
 from sagas.definition.outcomes import (
+    NOT_RESULTS,
     Accepted,
     Done,
+    Interrupted,
     NotDone,
     Rejected,
     TryAgain,
@@ -30,6 +36,9 @@ from sagas.definition.secrets import scrubbed
 from sagas.definition.waits import Spawn
 
 MAX_REASON = 1000
+_DENIALS = (Outcome.REJECTED, Outcome.TRY_AGAIN, Outcome.NOT_DONE)
+
+Finish = Callable[[Awaitable[Any]], Any]  # runs a coroutine to its end
 
 
 @dataclass(kw_only=True)
@@ -41,40 +50,65 @@ class Call:
     done: Callable[[object], Answer]  # validates and encodes a result
     meanings: Mapping[type, str]
     lookup: bool
+    follows_unknown: bool  # an earlier attempt may have had its effect
+    result_is_read: bool = False
     secrets: list[Any] = field(default_factory=list)  # among the arguments
     error: BaseException | None = None
     spawn: Spawn | None = None  # the child that the caller must start for this to be done
 
-    def __call__(self, finish: Callable[[Awaitable[Any]], Any], connection: Any = None) -> Answer:
-        """`finish` runs a coroutine to its end."""
+    def __call__(self, finish: Finish, connection: Any = None) -> Answer:
+        """With a `connection`, the handler's only effect is in that transaction."""
         for parameter in self.contexts:
             context = self.context()
             self.arguments[parameter] = (
                 context if connection is None else replace(context, _connection=connection)
             )
-        try:
-            said = self.handler.function(**self.arguments)
-            if inspect.isawaitable(said):
-                said = finish(said)
-        except (Exception, CancelledError) as error:
-            said = error
-        answer = self._answer(said)
+        # In a copy, so that no context variable that it sets reaches the next run.
+        answer = copy_context().run(self._call, finish, connection is not None)
         if answer.reason:
             return replace(answer, reason=clipped(scrubbed(answer.reason, self.secrets)))
         return answer
 
-    def _answer(self, said: object) -> Answer:
+    def _call(self, finish: Finish, rolls_back: bool) -> Answer:
+        decimal.setcontext(decimal.getcontext().copy())  # which is changed in place
+        outside, interrupted = sys.exception(), False
+        try:
+            said = self.handler.function(**self.arguments)
+            if inspect.isawaitable(said):
+                said = finish(_awaited(said))
+        except Interrupted as error:
+            said, interrupted = error.said, True
+        except (Exception, CancelledError) as error:
+            said = error
+        try:
+            answer = self._answer(said)
+        except Exception as error:  # from a subclass of an outcome
+            return self._unexpected(error)
+        if rolls_back or answer.outcome not in _DENIALS:
+            return answer
+        if interrupted:
+            reason = f"{type(said).__name__} while other tasks of the handler were running"
+            return Answer(Outcome.UNKNOWN, reason)
+        return self._checked(answer, said, outside) if isinstance(said, BaseException) else answer
+
+    def _answer(self, said: Any) -> Answer:
+        if isinstance(said, type) and issubclass(said, (Done, *NOT_RESULTS)):
+            said = said()  # type: ignore[call-arg]  # as `raise` would
         if isinstance(said, Accepted) and not self.lookup:
-            return Answer(Outcome.ACCEPTED, after=said.within)
+            return Answer(Outcome.ACCEPTED, after=seconds("within", said.within, least=0.01))
         if isinstance(said, Spawn):
-            self.spawn = said
+            self.spawn = replace(said, results_are_read=self.result_is_read)
             return Answer(Outcome.DONE, value="null")
         if isinstance(said, Unbindable):
             return Answer(Outcome.UNBOUND, str(said))
         if answer := _other_than_done(said):
             return answer
         if isinstance(said, BaseException):
-            return self._classified(said)
+            return self._listed(said) or self._unexpected(said)
+        if isinstance(said, LAZY) and is_generator(self.handler.body):
+            return Answer(Outcome.UNBOUND, f"{self.handler.name} is a generator, and did not run")
+        if isinstance(said, Generator | AsyncGenerator | map):
+            return Answer(Outcome.UNKNOWN, f"it returned a {type(said).__name__} that nothing ran")
         if self.lookup and not isinstance(said, Done):
             kind = type(said).__name__
             return Answer(Outcome.UNKNOWN, f"the reconciler gave a {kind}, not Done or NotDone")
@@ -83,18 +117,33 @@ class Call:
         except Exception as error:
             return Answer(Outcome.DONE, describe(error))
 
-    def _classified(self, error: BaseException) -> Answer:
+    def _listed(self, error: BaseException) -> Answer | None:
         meanings = {} if self.lookup else self.meanings
         listed = next((meanings[kind] for kind in type(error).__mro__ if kind in meanings), None)
-        if listed:
-            outcome = Outcome.REJECTED if listed == "rejects" else Outcome.TRY_AGAIN
-            return Answer(outcome, type(error).__name__)
+        outcome = Outcome.REJECTED if listed == "rejects" else Outcome.TRY_AGAIN
+        return Answer(outcome, type(error).__name__) if listed else None
+
+    def _checked(self, denial: Answer, error: BaseException, outside: Any) -> Answer:
+        """Holds an error that says "no effect" to what its causes prove."""
+        causes = Causes(error, outside)
+        if lost := causes.lost_reply():
+            return self._unexpected(error, "" if lost == type(error).__name__ else f", from {lost}")
+        if (self.follows_unknown or self.lookup) and causes.ignores_the_key():
+            outcome = Outcome.UNKNOWN if self.lookup else Outcome.TRY_AGAIN
+            return replace(denial, outcome=outcome)
+        return denial
+
+    def _unexpected(self, error: BaseException, cause: str = "") -> Answer:
         self.error = error
-        frames = extract_tb(error.__traceback__)[1:]
         if isinstance(error, SagaError):
             return Answer(Outcome.UNKNOWN, str(error))
-        place = f" at {Path(frames[0].filename).name}:{frames[0].lineno}" if frames else ""
-        return Answer(Outcome.UNKNOWN, type(error).__name__ + place)
+        return Answer(Outcome.UNKNOWN, type(error).__name__ + self.handler.place(error) + cause)
+
+
+async def _awaited(said: Any) -> Any:
+    while inspect.isawaitable(said):  # an async decorator may return the coroutine that it wraps
+        said = await said
+    return said
 
 
 def bound_call(
@@ -111,8 +160,14 @@ def bound_call(
         done=lambda value: saga.done(name, value, storage),
         meanings=arguments.operation.meanings,
         lookup=lookup,
+        follows_unknown=follows_unknown(run, name, claim),
+        result_is_read=step_of(name) in run.plan.read,
         secrets=secrets,
     )
+
+
+def follows_unknown(run: RunState, name: str, claim: Claim) -> bool:
+    return any(each.token != claim.token for each in run.operations[name].in_doubt)
 
 
 def stated(outcome: object, done: Callable[[object], Answer]) -> Answer:
@@ -126,11 +181,12 @@ def stated(outcome: object, done: Callable[[object], Answer]) -> Answer:
 def _other_than_done(said: object) -> Answer | None:
     match said:
         case Rejected():
-            return Answer(Outcome.REJECTED, said.reason)
+            return Answer(Outcome.REJECTED, str(said.reason))
         case TryAgain():
-            return Answer(Outcome.TRY_AGAIN, "TryAgain", after=said.after)
+            after = None if said.after is None else seconds("after", said.after)
+            return Answer(Outcome.TRY_AGAIN, type(said).__name__, after=after)
         case Unknown():
-            return Answer(Outcome.UNKNOWN, said.reason)
+            return Answer(Outcome.UNKNOWN, str(said.reason))
         case NotDone():
             return Answer(Outcome.NOT_DONE, "NotDone", new_key=bool(said.new_key))
     return None

@@ -2,25 +2,24 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import (
-    CoreSchema,
-    ErrorDetails,
-    SchemaSerializer,
-    SchemaValidator,
-    core_schema,
-    from_json,
-    to_json,
-)
+from pydantic_core import ErrorDetails, SchemaValidator, core_schema, from_json, to_json
 
 from sagas.core.cached import cached_property
 from sagas.core.errors import DefinitionError, InvalidInput
+from sagas.definition.equality import descendants, parts
+from sagas.definition.forms import MISFITS, Form, UnknownClass, form_of
 from sagas.definition.limits import check_shape, check_size
+from sagas.definition.marks import UNSET, unmarked
+from sagas.definition.records import field_schemas
+from sagas.definition.schemas import RECORDS, Schema, joined, resolved
 from sagas.definition.secrets import MARKER, Keyring
-from sagas.definition.stored_schema import CONFIG, Schema, field_names, stored_schema
+from sagas.definition.stored_schema import bare, field_names, unstorable_part
+from sagas.definition.validators import Applied, sparing_instances
 
 MAX_PROBLEMS = 10
 _PYDANTIC_ERRORS = frozenset(get_args(core_schema.ErrorType))
@@ -28,7 +27,18 @@ _PYDANTIC_ERRORS = frozenset(get_args(core_schema.ErrorType))
 _SAFE_TO_QUOTE = {
     *("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "actual_length"),
     *("field_type", "expected", "pattern", "class_name", "class", "max_digits", "decimal_places"),
-    *("whole_digits", "expected_schemes", "expected_version"),
+    *("whole_digits", "expected_schemes", "expected_version", "discriminator", "encoding"),
+}
+_UNTYPED = {"any", "dict", "ordered-dict", "counter", "typed-dict"}
+_DATE, _TIME = "a date such as 2030-12-31", "a date and time such as 2030-12-31T23:59:00Z"
+_EXPECTED = {
+    **dict.fromkeys(("date_parsing", "date_from_datetime_parsing"), _DATE),
+    **dict.fromkeys(("datetime_parsing", "datetime_from_date_parsing"), _TIME),
+    "time_parsing": "a time such as 23:59:00",
+    "time_delta_parsing": "a duration, as seconds or such as P1DT12H",
+    "uuid_parsing": "a UUID: 32 hexadecimal digits",
+    **dict.fromkeys(("url_parsing", "url_syntax_violation"), "a URL with its scheme"),
+    "json_invalid": "JSON",
 }
 
 
@@ -40,93 +50,123 @@ class Storage:
     max_bytes: int
 
 
+@dataclass(frozen=True)
+class Validated:
+    """A result that the service which made it has validated."""
+
+    value: object
+
+
 class Codec:
     def __init__(self, annotation: Any, label: str) -> None:
         self.label = label
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
             self._adapter.rebuild()
-        except (PydanticUserError, NameError):
+            self.form = form_of(self._adapter.core_schema)
+            part = unstorable_part(self.form.schema, self.form.forms.definitions)
+        except NameError as error:
             raise DefinitionError(
-                f"{label} is annotated {annotation!r}, which pydantic cannot store; use a model, "
-                "a dataclass or plain types"
+                f"{label} refers to {error.name}, which is not defined yet; define or import it "
+                "first"
             ) from None
-        self.schema = stored_schema(dict(self._adapter.core_schema))
+        except PydanticUserError:
+            part = f"annotated {annotation!r}"
+        if part:
+            raise DefinitionError(
+                f"{label} is {part}, which pydantic cannot store; use a model, a dataclass or "
+                "plain types"
+            )
 
     def validate(self, value: object, storage: Storage, as_json: bool = False) -> Any:
         """`as_json` applies pydantic's rules for JSON, under which a strict date is text."""
+        if isinstance(value, Validated):
+            check_shape(value.value, storage.max_bytes, self.label)
+            return self.checked(self._constraints.validate_python, value.value)
         check_shape(value, storage.max_bytes, self.label)
         if as_json:
-            return self._checked(self._adapter.validate_json, json.dumps(value))
+            return self.checked(self._adapter.validate_json, json.dumps(value))
         return self.parse(value)
 
     def parse(self, value: object) -> Any:
-        return self._checked(self._adapter.validator.validate_python, value)
+        return self.checked(self._validator.validate_python, value)
 
     def encode(self, value: object, storage: Storage) -> str:
-        plain = self._plain(value)
-        if plain is None:
+        try:
+            text = self.form.write(value)
+        except ValueError:
+            text = b""
+        if not text or (UNSET.encode() in text and self._holds_marks(self.form, value)):
             raise InvalidInput(
                 f"{self.label} cannot be stored, because {self._culprits(value)} would not read "
                 "back equal; annotate its exact type, or use plain JSON"
             )
-        check_size(len(plain), storage.max_bytes, self.label)
-        if plain.isascii() and MARKER.encode() not in plain:
-            return plain.decode()
-        return to_json(storage.keyring.seal(from_json(plain)), ensure_ascii=True).decode()
+        if len(text) > storage.max_bytes:  # our own marks do not count
+            check_size(len(to_json(unmarked(from_json(text)))), storage.max_bytes, self.label)
+        if text.isascii() and MARKER.encode() not in text:
+            return text.decode()
+        return to_json(storage.keyring.seal(from_json(text)), ensure_ascii=True).decode()
 
     def decode(self, stored: str, keyring: Keyring, seen: list[Any] | None = None) -> Any:
-        return self.read(self._reader, stored, keyring, seen)
+        return self.read(self.form, stored, keyring, seen)
 
-    def read(
-        self, reader: SchemaValidator, stored: str, keyring: Keyring, seen: list[Any] | None
-    ) -> Any:
-        plain = to_json(keyring.unseal(from_json(stored), seen)) if MARKER in stored else stored
-        return self._checked(reader.validate_json, plain)
-
-    @staticmethod
-    def reader_for(schema: Schema) -> SchemaValidator:
-        # Without the private flag, a model's class lends its own validator, rules and all.
-        return SchemaValidator(cast(CoreSchema, schema), CONFIG, _use_prebuilt=False)
-
-    @staticmethod
-    def writer_for(schema: Schema) -> SchemaSerializer:
-        return SchemaSerializer(cast(CoreSchema, schema), CONFIG, _use_prebuilt=False)
+    def read(self, form: Form, stored: str, keyring: Keyring, seen: list[Any] | None) -> Any:
+        opened = MARKER in stored
+        text = to_json(keyring.unseal(from_json(stored), seen)) if opened else stored.encode()
+        if UNSET.encode() in text and not form.kinds.isdisjoint(_UNTYPED):
+            with suppress(*MISFITS):
+                if not self._holds_marks(form, value := form.read(text)):
+                    return value
+            # Another service, or newer code, reads a model as a dictionary.
+            text = to_json(unmarked(from_json(text)))
+        return self.checked(form.read, text)
 
     @property
     def holds_secrets(self) -> bool:
-        return MARKER in repr(self.schema)
+        return "secret" in self.form.kinds
 
     @cached_property
-    def _reader(self) -> SchemaValidator:
-        return self.reader_for(self.schema)
+    def record(self) -> Schema | None:
+        """The schema of the model or dataclass, if that is what this holds."""
+        schema, definitions = self.form.schema, self.form.forms.definitions
+        while (inner := resolved(bare(schema), definitions)) is not schema:
+            schema = inner
+        return schema if schema["type"] in RECORDS and not schema.get("root_model") else None
 
     @cached_property
-    def _writer(self) -> SchemaSerializer:
-        return self.writer_for(self.schema)
+    def _validator(self) -> SchemaValidator:
+        return self._validator_for(self.form.schema)
 
-    def _plain(self, value: object) -> bytes | None:
-        try:
-            plain = self._writer.to_json(value, warnings=False)
-            return plain if self._reader.validate_json(plain) == value else None
-        except (ValueError, TypeError):
-            return None
+    @cached_property
+    def _constraints(self) -> SchemaValidator:
+        form = self.form
+        return self._validator_for(Applied.by([form]).left_of(form.schema, form.forms.definitions))
+
+    def _validator_for(self, schema: Schema) -> SchemaValidator:
+        return SchemaValidator(sparing_instances(joined(schema, self.form.forms.definitions)))
+
+    @staticmethod
+    def _holds_marks(form: Form, value: object) -> bool:
+        return not form.kinds.isdisjoint(_UNTYPED) and any(
+            isinstance(each, dict) and UNSET in each for each in descendants(value)
+        )
 
     def _culprits(self, value: object) -> str:
-        try:
-            back = self._reader.validate_json(self._writer.to_json(value, warnings=False))
-            names = [name for name, each in vars(back).items() if each != getattr(value, name)]
-        except ValidationError as error:
-            names = [self._place(problem) for problem in error.errors(include_input=False)]
-        except (ValueError, TypeError, AttributeError):
-            names = []
-        return ", ".join(filter(None, names[:MAX_PROBLEMS])) or f"a {type(value).__name__}"
+        schemas, names = field_schemas(self.record) if self.record else {}, []
+        for name, each in (parts(value) or {}).items() if schemas else ():
+            try:
+                self.form.forms.of(schemas.get(name, {"type": "any"})).write(each)
+            except ValueError:
+                names.append(name if name in schemas else "an extra field")
+        return ", ".join(names[:MAX_PROBLEMS]) or f"a {type(value).__name__}"
 
-    def _checked(self, convert: Callable[[Any], Any], given: object) -> Any:
+    def checked(self, convert: Callable[[Any], Any], given: object) -> Any:
         try:
             return convert(given)
         except ValidationError as error:
             problems = error.errors(include_input=False, include_url=False)
+        except UnknownClass as error:
+            raise InvalidInput(f"{self.label} cannot be read: {error}") from None
         # Raised out here, so that the error which holds the input is not chained to it.
         described = [self._describe(problem) for problem in problems[:MAX_PROBLEMS]]
         if len(problems) > MAX_PROBLEMS:
@@ -137,6 +177,10 @@ class Codec:
         kind, message = problem["type"], problem["msg"]
         if kind in ("value_error", "assertion_error"):
             message = "Refused by its validator"
+        elif kind in _EXPECTED:
+            message = f"Input should be {_EXPECTED[kind]}"
+        elif kind == "union_tag_invalid":
+            message = "{discriminator} should be one of {expected_tags}".format_map(problem["ctx"])
         elif kind not in _PYDANTIC_ERRORS or problem.get("ctx", {}).keys() - _SAFE_TO_QUOTE:
             message = f"Not valid ({kind})"
         place = self._place(problem)

@@ -1,14 +1,17 @@
 """A stored model, read one field at a time."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import SchemaValidator, from_json, to_json
+from pydantic_core import from_json, to_json
 
 from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.definition.codec import Codec
-from sagas.definition.secrets import MARKER, Keyring
-from sagas.definition.stored_schema import Schema
+from sagas.definition.marks import unwrapped
+from sagas.definition.records import field_schemas
+from sagas.definition.secrets import Keyring
+from sagas.definition.validators import Applied
 
 
 class Fields:
@@ -17,29 +20,33 @@ class Fields:
             raise DefinitionError(f"{label} must be a pydantic model class, not {model!r}")
         self.model, self.name = model, model.__name__
         self.codec = Codec(model, label)
-        self._schemas = _field_schemas(self.codec.schema)
-        self._readers: dict[str, SchemaValidator] = {}
-        self.fields = self._schemas.keys()
+        if self.codec.record is None:
+            raise DefinitionError("an input or event must be a model with named fields")
+        model.model_rebuild(raise_errors=False)  # in case it was defined before a type in it
+        schemas, forms = field_schemas(self.codec.record), self.codec.form.forms
+        self._forms = {name: forms.of(schema) for name, schema in schemas.items()}
+        self.fields = self._forms.keys()
 
     def is_secret(self, name: str) -> bool:
-        return MARKER in repr(self._schemas[name]["schema"])
+        return "secret" in self._forms[name].kinds
 
-    def stored(self, data: dict[str, Any], name: str) -> Any:
+    def applied(self, name: str) -> Applied:
+        return Applied.by([self._forms[name]], self.model)
+
+    def stored(self, data: Mapping[str, Any], name: str) -> Any:
         """One field as JSON, with its secrets as they are in `data`."""
-        if name in data:
+        if name in (data := unwrapped(data)):
             return data[name]
-        return from_json(Codec.writer_for(self._schemas[name]).to_json(self._default(name)))
+        return from_json(self._forms[name].write(self._default(name)))
 
     def field(
-        self, data: dict[str, Any], name: str, keyring: Keyring, seen: list[Any] | None = None
+        self, data: Mapping[str, Any], name: str, keyring: Keyring, seen: list[Any] | None = None
     ) -> Any:
         """Restores one field, so that a handler opens no secret that it did not name."""
-        if name not in data:
+        if name not in (data := unwrapped(data)):
             return self._default(name)
-        if name not in self._readers:
-            self._readers[name] = Codec.reader_for(self._schemas[name])
         try:
-            return self.codec.read(self._readers[name], to_json(data[name]).decode(), keyring, seen)
+            return self.codec.read(self._forms[name], to_json(data[name]).decode(), keyring, seen)
         except InvalidInput:
             raise InvalidInput(f"the stored field {name} no longer fits its type") from None
 
@@ -51,21 +58,6 @@ class Fields:
             if not (info.default_factory and default):
                 return default
         raise InvalidInput(f"the run was started without the input field {name}")
-
-
-def _field_schemas(schema: Schema) -> dict[str, Schema]:
-    definitions = schema.get("definitions", [])
-    while schema["type"] != "model-fields":
-        if schema["type"] == "definition-ref":
-            schema = next(each for each in definitions if each["ref"] == schema["schema_ref"])
-        elif schema.get("root_model") or "schema" not in schema:
-            raise DefinitionError("an input or event must be a model with named fields")
-        else:
-            schema = schema["schema"]
-    return {
-        name: {"type": "definitions", "schema": field["schema"], "definitions": definitions}
-        for name, field in schema["fields"].items()
-    }
 
 
 def is_model(kind: object) -> bool:

@@ -1,32 +1,55 @@
 """A user's function, and what its signature says."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from types import SimpleNamespace, UnionType
+import sys
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from contextlib import AsyncContextDecorator, ContextDecorator
+from functools import partial
+from pathlib import Path
+from traceback import walk_tb
+from types import FrameType, SimpleNamespace, UnionType
 from typing import Any, Literal, Never, NoReturn, Union, get_args, get_origin, get_type_hints
 
 from sagas.core.errors import DefinitionError
-from sagas.definition.outcomes import Accepted, Done, NotDone, Rejected, TryAgain, Unknown
+from sagas.definition.outcomes import NOT_RESULTS, Done
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_PLUMBING = ("sagas", "asyncio", "asgiref", "concurrent")
+# What a call returns when its work is still to be done, by whoever iterates or enters it.
+LAZY = (Generator, AsyncGenerator, map, ContextDecorator, AsyncContextDecorator)
 
 
 class Handler:
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise DefinitionError(f"{function!r} is not a function; options are given by keyword")
-        self.function = function
-        self.name: str = getattr(function, "__name__", type(function).__name__)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        self.function, layers = function, list(_layers(function))
+        self.body = layers[-1]  # the function that the user wrote
+        named = next(each for each in layers if type(each) is not partial or vars(each))
+        self.name: str = getattr(named, "__name__", type(named).__name__)
+        if is_generator(function):
             raise DefinitionError(f"{self.name} is a generator, so calling it would do nothing")
-        self._signature = inspect.signature(function)
-        self.parameters = tuple(self._signature.parameters)
+        self._signature, self._locals = inspect.signature(function), _locals_around(self.body)
+        fixed = {name for each in layers if isinstance(each, partial) for name in each.keywords}
+        self.parameters = tuple(name for name in self._signature.parameters if name not in fixed)
         for parameter in self._signature.parameters.values():
             if parameter.kind not in _BY_NAME:
                 raise DefinitionError(
                     f"{self.name} takes {parameter} ({parameter.kind.description}); a handler "
                     "names each thing that it needs"
                 )
+
+    def place(self, error: BaseException) -> str:
+        """The line of this handler from which the error came, as the end of a sentence."""
+        frames = [
+            (frame.f_code, line)
+            for frame, line in walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING
+        ]
+        own = [each for each in frames if each[0] is getattr(self.body, "__code__", None)]
+        for code, line in own or frames:
+            return f" at {Path(code.co_filename).name}:{line}"
+        return ""
 
     def accepts_none(self, parameter: str) -> bool:
         annotation = self._signature.parameters[parameter].annotation
@@ -47,28 +70,62 @@ class Handler:
         """The return annotation without the outcomes, which are not results."""
         if self._signature.return_annotation is inspect.Signature.empty:
             return Any
-        results = [
-            get_args(each)[0] if get_origin(each) is Done else each
-            for each in alternatives(self._resolve(self._signature.return_annotation, extras=True))
-            if each not in (Accepted, Rejected, TryAgain, Unknown, NotDone, NoReturn, Never)
-        ]
-        return Union[tuple(results)] if results and Done not in results else Any  # noqa: UP007
+        kinds = alternatives(self._resolve(self._signature.return_annotation, extras=True))
+        results = [result for kind in kinds for result in _results_in(kind)]
+        return Union[tuple(results)] if results else Any  # noqa: UP007
 
     def _resolve(self, annotation: object, extras: bool) -> Any:
         # One at a time: annotations that the engine does not read need not exist at run time.
         holder = SimpleNamespace(__annotations__={"hint": annotation})
-        namespace = getattr(inspect.unwrap(self.function), "__globals__", {})
+        namespace = getattr(self.body, "__globals__", {})
         try:
-            return get_type_hints(holder, namespace, include_extras=extras)["hint"]
+            return get_type_hints(holder, namespace, self._locals, include_extras=extras)["hint"]
         except NameError as error:
             raise DefinitionError(
                 f"an annotation of {self.name} cannot be read ({error}); define or import that "
-                "type at module level, before the handler"
+                "type before the handler"
             ) from None
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def is_generator(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _results_in(kind: Any) -> list[Any]:
+    origin = get_origin(kind) or kind
+    if kind in (NoReturn, Never) or (isinstance(origin, type) and issubclass(origin, NOT_RESULTS)):
+        return []
+    if not (isinstance(origin, type) and issubclass(origin, Done)):
+        return [kind]
+    bases = [kind, *getattr(origin, "__orig_bases__", ())]
+    return [next((get_args(each)[0] for each in bases if get_args(each)), Any)]
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    """Through decorators, partials and callable objects, from the outside in."""
+    yield function
+    if hasattr(function, "__wrapped__"):
+        yield from _layers(function.__wrapped__)
+    elif isinstance(function, partial):
+        yield from _layers(function.func)
+    elif not inspect.isroutine(function):
+        yield from _layers(type(function).__call__)
+
+
+def _locals_around(function: Any) -> dict[str, Any]:
+    """A postponed annotation may name a type of the function in which the handler is defined."""
+    found: dict[str, Any] = {}
+    name = getattr(function, "__qualname__", "")
+    frame: FrameType | None = sys._getframe() if "<locals>" in name else None
+    while frame:
+        if name.startswith(f"{frame.f_code.co_qualname}.<locals>."):
+            found = dict(frame.f_locals) | found
+        frame = frame.f_back
+    return found
 
 
 def taking(

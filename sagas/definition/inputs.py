@@ -2,27 +2,34 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import date, datetime
 from enum import Enum
 from functools import cache
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import SchemaValidator
 
-from sagas.core.errors import DefinitionError, InvalidInput
+from sagas.core.errors import DefinitionError, InvalidInput, SagaError
 from sagas.definition.codec import Storage
+from sagas.definition.equality import PLAIN, canonical, is_default, parts
 from sagas.definition.fields import Fields
 from sagas.definition.limits import check_shape
+from sagas.definition.marks import UNSET, unwrapped
 from sagas.definition.names import suggestion
 from sagas.definition.secrets import Keyring, masked
+from sagas.definition.validators import Applied, by_name, model_validators
 
 MAX_KEY_BYTES = 512
 PRUNED = "$sagas.pruned"
-_PLAIN = {str, int, float, bool, type(None)}
+_IGNORED = "$sagas.generated"  # beside digests of values; without it they are of their JSON
 _UNPRINTABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
 
 
@@ -33,7 +40,7 @@ class ValidInput:
     key: str
     value: BaseModel
     stored: str
-    generated: list[str]  # paths of the default_factory fields that the caller did not set
+    generated: list[str]  # paths of what a default_factory made, and might make otherwise
     locks: tuple[str, ...] = ()
 
 
@@ -53,6 +60,11 @@ class InputModel(Fields):
     def accept(self, raw: object, storage: Storage, as_json: bool = False) -> ValidInput:
         value: BaseModel
         if isinstance(raw, self.model):  # validated when it was made
+            if type(raw).model_fields.keys() - self.fields:
+                raise InvalidInput(
+                    f"{self.codec.label} is a {type(raw).__name__}, with fields that {self.name} "
+                    "lacks and that no handler could name"
+                )
             check_shape(raw, storage.max_bytes, self.codec.label)
             value = raw
         else:
@@ -83,42 +95,108 @@ class InputModel(Fields):
         """The fields in which a repeated start differs from the run's input."""
         if new.stored == stored:
             return []
-        data = json.loads(stored)
+        data = unwrapped(json.loads(stored))
         if PRUNED in data:
-            digests = _digests(new.stored, new.generated)
-            return [name for name, each in data[PRUNED].items() if digests.get(name, each) != each]
-        # A field that a deploy has added since is one that the first call did not set.
-        unset = {*generated, *(f"/{name}" for name in self.fields - data.keys())}
-        ignored = unset & set(new.generated)
+            return _differences_from_digests(new, data)
+        made = set(generated)
+        ignored = {path for path in new.generated if _lies_in(path, made)}
 
         def differs(name: str) -> bool:
             try:
                 old = self.field(data, name, keyring)
             except InvalidInput:
-                return True
-            return not _same(old, getattr(new.value, name), f"/{name}", ignored)
+                # A field that a deploy has added since is one that the first call did not set.
+                return name in data or name in new.value.model_fields_set
+            pair = old, getattr(new.value, name)
+            return len({canonical(each, f"/{name}", ignored, secrets=True) for each in pair}) > 1
 
         different = [name for name in self.fields if f"/{name}" not in ignored and differs(name)]
-        extras = new.value.model_extra
-        if extras is not None and extras != {
-            name: data[name] for name in data.keys() - self.fields
-        }:
+        if new.value.model_extra is not None and self._extras(data) != self._extras(
+            unwrapped(json.loads(new.stored))
+        ):
             different.append("its extra fields")
         return different
 
+    def digests(self, stored: str, generated: Collection[str], keyring: Keyring) -> str:
+        """What pruning leaves: enough to tell a repeated start from a different one."""
+        with suppress(SagaError):
+            digests = _digests_of_values(self.codec.decode(stored, keyring), generated)
+            return json.dumps({PRUNED: digests, _IGNORED: list(generated)})
+        return digests_of_json(stored, generated)
 
-def what_pruning_leaves(stored: str = "{}", generated: Collection[str] = ()) -> str:
-    """Enough to tell a repeated start from a different one."""
-    return json.dumps({PRUNED: _digests(stored, generated)})
+    def _extras(self, data: dict[str, Any]) -> dict[str, Any]:
+        return {name: data[name] for name in data.keys() - self.fields - {UNSET}}
 
 
-def _digests(stored: str, generated: Collection[str]) -> dict[str, str]:
+class Assembler:
+    """Makes an input from the values of another run, which that run has validated."""
+
+    def __init__(self, input: InputModel, applied: Mapping[str, Applied]) -> None:
+        self._input, self._applied = input, applied
+        own = model_validators(input.model)
+        seen = {
+            name: [each for each in model_validators(source.model) if each in own]
+            for name, source in applied.items()
+        }
+        self._repeated = [each for shared in seen.values() for each in shared]
+        self._inherited = [name for name, shared in seen.items() if shared]
+        self._once = self._validator(self._repeated)
+        # These validators have seen some of the fields and not others.
+        self._again = self._validator([]) if 0 < len(self._inherited) < len(applied) else None
+
+    def __call__(self, values: Mapping[str, Any]) -> BaseModel:
+        checked = self._input.codec.checked
+        model: BaseModel = checked(self._once.validate_python, deepcopy(values))
+        if self._again is None:
+            return model
+        again: BaseModel = checked(self._again.validate_python, values)
+        for name in self._inherited:
+            if getattr(again, name) != getattr(model, name):
+                raise InvalidInput(
+                    f"a model validator of {self._input.name} would change {name} a second time; "
+                    "make it a validator of that field"
+                )
+        return again
+
+    def _validator(self, without: list[Any]) -> SchemaValidator:
+        form = self._input.codec.form
+        return by_name(form.schema, form.forms.definitions, self._applied, without)
+
+
+def digests_of_json(stored: str = "{}", generated: Collection[str] = ()) -> str:
+    """What pruning leaves in a process that cannot read the input as its types."""
     made = {path.split("/")[1] for path in generated}
-    return {
-        name: sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+    digests = {
+        name: _digest(json.dumps(value, sort_keys=True))
         for name, value in masked(stored).items()
         if name not in made
     }
+    return json.dumps({PRUNED: digests})
+
+
+def _digests_of_values(model: BaseModel, ignored: Collection[str]) -> dict[str, str]:
+    return {
+        name: _digest(canonical(value, f"/{name}", set(ignored), secrets=False))
+        for name, value in (parts(model) or {}).items()
+        if f"/{name}" not in ignored
+    }
+
+
+def _differences_from_digests(new: ValidInput, left: dict[str, Any]) -> list[str]:
+    if _IGNORED in left:
+        digests = _digests_of_values(new.value, left[_IGNORED])
+    else:
+        digests = json.loads(digests_of_json(new.stored, new.generated))[PRUNED]
+    return [name for name, each in left[PRUNED].items() if digests.get(name, each) != each]
+
+
+def _digest(text: str) -> str:
+    return sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def _lies_in(path: str, paths: Collection[str]) -> bool:
+    steps = path.split("/")
+    return any("/".join(steps[:end]) in paths for end in range(2, len(steps) + 1))
 
 
 def key_part(value: object, label: str) -> str:
@@ -133,36 +211,37 @@ def key_part(value: object, label: str) -> str:
     return text
 
 
-def _parts(value: object) -> dict[Any, Any] | None:
-    if isinstance(value, BaseModel):
-        return dict(iter(value))
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    return value if isinstance(value, dict) else None
-
-
 @cache
-def _made_by_factories(model: type[BaseModel]) -> frozenset[str]:
-    return frozenset(name for name, info in model.model_fields.items() if info.default_factory)
+def _factories(model: type[BaseModel]) -> dict[str, FieldInfo]:
+    return {name: info for name, info in model.model_fields.items() if info.default_factory}
 
 
 def _generated(value: object, path: str) -> Iterator[str]:
-    unset = frozenset[str]()
-    if isinstance(value, BaseModel):
-        unset = _made_by_factories(type(value)) - value.model_fields_set
-    for name, part in (_parts(value) or {}).items():
-        if name in unset:
-            yield f"{path}/{name}"
-        elif type(part) not in _PLAIN:
+    factories = _factories(type(value)) if isinstance(value, BaseModel) else {}
+    found = parts(value) or {}
+    for name, part in found.items():
+        if name in factories and name not in cast(BaseModel, value).model_fields_set:
+            yield from _made_by(factories[name], dict(found), part, f"{path}/{name}")
+        elif type(part) not in PLAIN:
             yield from _generated(part, f"{path}/{name}")
 
 
-def _same(old: object, new: object, path: str, ignored: set[str]) -> bool:
-    if path in ignored or old == new:
-        return True
-    old_parts, new_parts = _parts(old), _parts(new)
-    if type(old) is not type(new) or old_parts is None or new_parts is None:
-        return False
-    return old_parts.keys() == new_parts.keys() and all(
-        _same(part, new_parts[name], f"{path}/{name}", ignored) for name, part in old_parts.items()
-    )
+def _made_by(field: FieldInfo, data: dict[str, Any], value: object, path: str) -> Iterator[str]:
+    """What can be changed in place may hold more than its factory put there."""
+    if parts(value) is None and not isinstance(value, set | bytearray):
+        yield path
+    elif not is_default(value, field):
+        yield from _generated(value, path)
+        made = [field.get_default(call_default_factory=True, validated_data=data) for _ in "12"]
+        yield from _varying(made[0], made[1], path)
+
+
+def _varying(one: object, other: object, path: str) -> Iterator[str]:
+    """Where two results of a factory differ, or will tomorrow."""
+    if one != other or isinstance(one, date) or parts(one):
+        first, second = parts(one), parts(other)
+        if first is None or second is None or first.keys() != second.keys():
+            yield path
+        else:
+            for name in first:
+                yield from _varying(first[name], second[name], f"{path}/{name}")

@@ -1,15 +1,13 @@
 """Refuses a value that is too large or too deep before anything walks all of it."""
 
-from collections.abc import Mapping
-
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from collections import deque
 
 from sagas.core.errors import InvalidInput
+from sagas.definition.equality import SECRETS, parts
 
 MAX_DEPTH = 64
-_SECRETS = (SecretStr, SecretBytes, Secret)
 _TEXTS = (str, bytes)
-_SIZED = (*_TEXTS, list, tuple, set, frozenset)
+_SIZED = (*_TEXTS, list, tuple, set, frozenset, deque)
 _SMALL = (int, float, type(None))
 
 
@@ -27,22 +25,15 @@ def check_shape(value: object, max_bytes: int, label: str) -> None:
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
         for each in level:
-            if isinstance(each, _SECRETS):
+            if isinstance(each, SECRETS):
                 each = each.get_secret_value()
-            if isinstance(each, _SIZED):
-                parts = each
-            elif isinstance(each, _SMALL):
+            if isinstance(each, _SMALL):
                 continue
-            elif isinstance(each, BaseModel):
-                parts = tuple(vars(each).values())
-            elif isinstance(each, Mapping):
-                parts = tuple(each.values())
-            else:
-                continue
-            size += len(parts)
+            inside = each if isinstance(each, _SIZED) else tuple((parts(each) or {}).values())
+            size += len(inside)
             check_size(size, max_bytes, label)
-            if not isinstance(parts, _TEXTS):
-                below += parts
+            if not isinstance(inside, _TEXTS):
+                below += inside
         if not below:
             return
         level = below

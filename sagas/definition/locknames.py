@@ -1,5 +1,6 @@
 """A saga's `locks=`: templates, filled in from its input."""
 
+from collections import deque
 from collections.abc import Sequence
 from itertools import islice, product
 from string import Formatter
@@ -53,5 +54,5 @@ class LockNames:
 
 
 def _parts(value: object, label: str) -> set[str]:
-    values = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    values = value if isinstance(value, list | tuple | set | frozenset | deque) else [value]
     return {key_part(each, label) for each in values if each is not None}

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from json import JSONDecodeError
 from typing import Any, Literal, TypedDict, get_type_hints
 
 from pydantic import BaseModel
@@ -11,28 +10,16 @@ from pydantic import BaseModel
 from sagas.core.errors import DefinitionError
 from sagas.core.plan import Policy
 from sagas.definition.durations import LONGEST, Duration, seconds
+from sagas.definition.exceptions import is_too_wide
 from sagas.definition.names import checked_remote_name, suggestion
 
 Role = Literal["action", "compensation", "hook", "subscriber", "participant"]
 ExceptionTypes = type[Exception] | Sequence[type[Exception]]
 
 HOUR = 3600
+MAX_DELAY = 300
 MAX_LIMIT = 100_000  # each attempt that counts against a limit is a row to count
 MAX_ATTEMPTS = 1000  # every attempt is kept with its operation
-# A lost reply can surface as any of these, so none of them proves that nothing happened.
-_LOST_REPLIES = (
-    RuntimeError,
-    TimeoutError,
-    ConnectionResetError,
-    ConnectionAbortedError,
-    BrokenPipeError,
-    JSONDecodeError,
-)
-# The same errors in HTTP clients and SDKs, which do not inherit from the built-in ones.
-_LOST_REPLY_NAMES = re.compile(
-    r"(Read|Write)?Timeout(Error|Exception)?|(API)?ConnectionError|Request(Exception|Error)"
-    r"|TransportError|SoftTimeLimitExceeded"
-)
 
 
 @dataclass(frozen=True)
@@ -40,13 +27,17 @@ class Retry:
     """`attempts` counts the first. The delay doubles up to `max_delay`, with jitter."""
 
     attempts: int = 5
-    delay: Duration = 1
-    max_delay: Duration = 300
+    delay: Duration | None = None  # a second, or `max_delay` if that is shorter
+    max_delay: Duration | None = None  # five minutes, or `delay` if that is longer
 
     def __post_init__(self) -> None:
         whole_number("attempts", self.attempts, MAX_ATTEMPTS)
-        seconds("delay", self.delay)
-        seconds("max_delay", self.max_delay)
+        most = MAX_DELAY if self.max_delay is None else seconds("max_delay", self.max_delay)
+        first = min(1, most) if self.delay is None else seconds("delay", self.delay)
+        if self.max_delay is not None and first > most:
+            raise DefinitionError(f"delay ({first:g} s) is longer than max_delay ({most:g} s)")
+        object.__setattr__(self, "delay", first)
+        object.__setattr__(self, "max_delay", max(first, most))
 
 
 class HookOptions(TypedDict, total=False):
@@ -167,11 +158,10 @@ def exception_meanings(options: Mapping[str, Any]) -> dict[type, str]:
     meanings: dict[type, str] = {}
     for option in ("rejects", "try_again"):
         listed = options.get(option, ())
-        for kind in listed if isinstance(listed, list | tuple | set) else [listed]:
+        for kind in listed if isinstance(listed, list | tuple | set | frozenset) else [listed]:
             if not (isinstance(kind, type) and issubclass(kind, BaseException)):
                 raise DefinitionError(f"{option} takes exception types, not {kind!r}")
-            too_wide = any(issubclass(lost, kind) for lost in _LOST_REPLIES)
-            if too_wide or _LOST_REPLY_NAMES.fullmatch(kind.__name__):
+            if is_too_wide(kind):
                 raise DefinitionError(
                     f"{option}={kind.__name__} is too wide: it also catches a lost reply, after "
                     "which the effect may exist. List only errors that prove nothing happened"

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from sagas.core.errors import DefinitionError, InvalidInput
-from sagas.core.plan import COMPENSATE, PREPARE, Plan, StepPlan, step_of
+from sagas.core.plan import COMPENSATE, HOOK, PREPARE, Plan, StepPlan, step_of
 from sagas.core.state import State
 from sagas.definition.blueprint import Blueprint, Placed, reserved_names
 from sagas.definition.codec import Storage
@@ -20,6 +20,7 @@ from sagas.definition.options import ShapeOptions, StepOptions, whole_number
 from sagas.definition.preparing import CONCURRENCY, MAX_CONCURRENCY, Preparation, too_many
 from sagas.definition.secrets import Keyring
 from sagas.definition.steps import SHAPE_OPTIONS, P, R, Step, StepDecorator
+from sagas.definition.validators import Applied
 from sagas.definition.waits import ChildStep, Signal
 
 AnyStep = TypeVar("AnyStep", bound=Step[..., Any])
@@ -109,7 +110,16 @@ class Orchestration(Blueprint):
         for name, step in self.steps.items():
             if isinstance(step, ChildStep):
                 policies[name + COMPENSATE] = policies[name]
-        return Plan(self.name, tuple(self._plans.values()), policies, self._published())
+        steps = tuple(self._plans.values())
+        plan = Plan(self.name, steps, policies, self._published())
+        named = {
+            placed.source(parameter)
+            for name, placed in self.operations.items()
+            if not name.startswith(f"{HOOK}{State.MANUAL_INTERVENTION}.")
+            for handler in placed.handlers()
+            for parameter in handler.parameters
+        }
+        return plan.with_results_read({*named, *self.publish})
 
     def accept(self, input: object, storage: Storage, as_json: bool = False) -> ValidInput:
         valid = super().accept(input, storage, as_json)
@@ -146,7 +156,8 @@ class Orchestration(Blueprint):
         shape = {option: value for option, value in shape.items() if value is not None}
         if isinstance(step, Orchestration):
             offered = [*bind, *shape.get("each", ()), *self.input.fields, *self._plans]
-            step = self._child(step, offered, shape.pop("best_effort", False))
+            sources = {**bind, **shape.get("each", {})}
+            step = self._child(step, offered, shape.pop("best_effort", False), sources)
         if not isinstance(step, Step):
             raise DefinitionError(f"{step!r} is not a step; decorate it with @sagas.step")
         name = checked_name("step", step.name if name is None else name)
@@ -185,7 +196,11 @@ class Orchestration(Blueprint):
         return step
 
     def _child(
-        self, saga: "Orchestration", offered: Collection[str], best_effort: bool
+        self,
+        saga: "Orchestration",
+        offered: Collection[str],
+        best_effort: bool,
+        sources: Mapping[str, str],
     ) -> ChildStep:
         if self in saga.family():
             raise DefinitionError(f"{self.name} cannot be its own child")
@@ -194,7 +209,15 @@ class Orchestration(Blueprint):
                 f"{self.name} and its child {saga.name} both take locks, which could deadlock; "
                 f"let {self.name} take them all"
             )
-        return ChildStep(saga, offered, best_effort)
+        return ChildStep(
+            saga, offered, best_effort, lambda field: self._applied(sources.get(field, field))
+        )
+
+    def _applied(self, source: str) -> Applied:
+        if source in self.input.fields:
+            return self.input.applied(source)
+        codecs = self.steps[source].codecs if source in self.steps else []
+        return Applied.by(codec.form for codec in codecs)
 
     def _step_plan(
         self, step: Step[..., Any], name: str, bind: Mapping[str, str], shape: Mapping[str, Any]

@@ -29,39 +29,62 @@ class NotDone:
     new_key: bool = False
 
 
+# A subclass may set these attributes on itself, and need not call `__init__`.
+
+
 class Rejected(Exception):
     """No effect, and final. The reason is stored with the run, and never logged."""
 
-    def __init__(self, reason: object = "rejected") -> None:
-        super().__init__(reason)
-        self.reason = str(reason)
+    reason = "rejected"
+
+    def __init__(self, reason: object = None) -> None:
+        if reason is not None:
+            self.reason = str(reason)
+        super().__init__(self.reason)
 
 
 class TryAgain(Exception):
     """No effect from this attempt. `after` replaces the backoff."""
 
+    after: Duration | None = None
+
     def __init__(self, after: Duration | None = None) -> None:
         super().__init__(after)
-        self.after = None if after is None else seconds("after", after)
+        if after is not None:
+            self.after = seconds("after", after)
 
 
 class Unknown(Exception):
     """There may or may not be an effect, as after any other exception."""
 
-    def __init__(self, reason: object = "the handler could not tell") -> None:
-        super().__init__(reason)
-        self.reason = str(reason)
+    reason = "the handler could not tell"
+
+    def __init__(self, reason: object = None) -> None:
+        if reason is not None:
+            self.reason = str(reason)
+        super().__init__(self.reason)
 
 
 class Accepted:
     """The provider has the request, and its answer will come through `sagas.reply`."""
 
     def __init__(self, within: Duration) -> None:
-        self.within = seconds("within", within, least=0.01)
+        self.within: Duration = seconds("within", within, least=0.01)
 
     def __repr__(self) -> str:
-        return f"Accepted(within={self.within:g})"
+        return f"Accepted(within={self.within})"
+
+
+NOT_RESULTS = (Accepted, Rejected, TryAgain, Unknown, NotDone)
 
 
 class Unbindable(Exception):
     """From the engine's own handlers: nothing was done, and a person must fix the code."""
+
+
+class Interrupted(Exception):
+    """Carries what an async handler returned or raised while its other tasks were still at work."""
+
+    def __init__(self, said: object) -> None:
+        super().__init__()
+        self.said = said

@@ -32,7 +32,12 @@ class Participant:
         }
 
     def call(
-        self, data: Mapping[str, Any], context: Context, lookup: bool, storage: Storage
+        self,
+        data: Mapping[str, Any],
+        context: Context,
+        lookup: bool,
+        follows_unknown: bool,
+        storage: Storage,
     ) -> Call:
         """Raises if the command does not hold what the handler names."""
         arguments, secrets = {}, list[Any]()
@@ -51,6 +56,7 @@ class Participant:
             done=lambda value: sendable(self._result, value, storage),
             meanings=self._meanings,
             lookup=lookup,
+            follows_unknown=follows_unknown,
             secrets=secrets,
         )
 

@@ -5,10 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, date, datetime, time
 from typing import Any
 
+from pydantic import RootModel
+
 from sagas.core.errors import DefinitionError, SagaError
 from sagas.core.state import Shape
 from sagas.definition.durations import LONGEST, seconds
-from sagas.definition.handlers import Handler, taking
+from sagas.definition.handlers import LAZY, Handler, taking
 from sagas.definition.outcomes import Rejected, Unbindable
 from sagas.definition.steps import Operation
 
@@ -34,7 +36,7 @@ class Preparation(Operation[..., Shape]):
     def _evaluate(self, values: dict[str, Any]) -> Shape:
         if self._when and not _call("when", self._when, values):
             return Shape(skip=True)
-        items = _length({name: values[name] for name in self._lists})
+        items = _length({name: listed(values[name]) for name in self._lists})
         delay = (
             self._delay if isinstance(self._delay, float) else _call("delay", self._delay, values)
         )
@@ -51,6 +53,10 @@ class Preparation(Operation[..., Shape]):
         return Shape(items=items, after=max(0, after))
 
 
+def listed(items: Any) -> Any:
+    return items.root if isinstance(items, RootModel) else items
+
+
 def too_many(name: str, items: object) -> str | None:
     if isinstance(items, Collection) and len(items) > MAX_ITEMS:
         return f"{name} has {len(items):,} items, more than the limit of {MAX_ITEMS:,} for each="
@@ -60,7 +66,7 @@ def too_many(name: str, items: object) -> str | None:
 def _length(lists: dict[str, Any]) -> int:
     lengths = set()
     for name, items in lists.items():
-        if not isinstance(items, list | tuple | set | frozenset | None):
+        if not isinstance(items, Collection | None) or isinstance(items, str | bytes | Mapping):
             raise Unbindable(f"each= takes a list, and {name} is a {type(items).__name__}")
         if refusal := too_many(name, items):
             raise Rejected(refusal)
@@ -78,8 +84,15 @@ def _callable(option: str, function: Callable[..., Any]) -> Handler:
 
 def _call(option: str, handler: Handler, values: dict[str, Any]) -> Any:
     try:
-        return handler.function(**{name: values[name] for name in handler.parameters})
+        said = handler.function(**{name: values[name] for name in handler.parameters})
     except Rejected:
         raise
     except Exception as error:
-        raise Unbindable(f"its {option} raised {type(error).__name__}") from None
+        raise Unbindable(
+            f"its {option} raised {type(error).__name__}{handler.place(error)}"
+        ) from None
+    if inspect.isawaitable(said) or isinstance(said, LAZY):  # which would always be true
+        if inspect.iscoroutine(said):
+            said.close()
+        raise Unbindable(f"its {option} gave a {type(said).__name__}; it must be a plain function")
+    return said

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import from_json, to_json
 
 from sagas.core.errors import ConfigurationError
+from sagas.definition.marks import unmarked
 
 # Imported only where there are keys, since it takes 6 MB of each process.
 if TYPE_CHECKING:
@@ -81,11 +82,11 @@ def _fernet_of(keys: Sequence[str | bytes]) -> "MultiFernet":
 
 
 def masked(stored: str) -> Any:
-    return _map_secrets(from_json(stored), lambda _: MASK)
+    return unmarked(_map_secrets(from_json(stored), lambda _: MASK))
 
 
 def scrubbed(text: str, secrets: Iterable[Any]) -> str:
-    for secret in sorted(_texts(list(secrets)), key=len, reverse=True):
+    for secret in sorted(_texts(unmarked(list(secrets))), key=len, reverse=True):
         text = text.replace(secret, MASK)
     return text
 

@@ -117,6 +117,11 @@ class Step(Operation[P, R]):
         self.compensation: Operation[..., Any] | None = None
         self.codec = Codec(self.handler.result_type(), f"the result of {self.handler.name}")
 
+    @property
+    def codecs(self) -> list[Codec]:
+        """Those by which its result was validated."""
+        return [self.codec]
+
     def plan(self, name: str) -> StepPlan:
         return StepPlan(name, self.pivot, self.best_effort)
 

@@ -1,18 +1,24 @@
 """Steps that have no handler of the user's: a signal, and a child saga."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
-from sagas.core.errors import DefinitionError
+from sagas.core.cached import cached_property
+from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.core.plan import StepPlan
 from sagas.definition.blueprint import Blueprint
+from sagas.definition.codec import Codec
 from sagas.definition.durations import Duration, seconds
 from sagas.definition.handlers import taking
+from sagas.definition.inputs import Assembler
+from sagas.definition.outcomes import Rejected
 from sagas.definition.secrets import Keyring
 from sagas.definition.steps import Step
+from sagas.definition.validators import Applied
 
 if TYPE_CHECKING:
     from sagas.definition.orchestration import Orchestration
@@ -36,7 +42,8 @@ class Spawn:
     """What a child step's handler returns. Its run is created in the commit that records that."""
 
     saga: Blueprint
-    values: Mapping[str, Any]
+    input: BaseModel
+    results_are_read: bool = False  # by the parent
 
 
 class ChildStep(Step[..., dict[str, Any]]):
@@ -44,10 +51,32 @@ class ChildStep(Step[..., dict[str, Any]]):
 
     is_users = False
 
-    def __init__(self, saga: "Orchestration", offered: Collection[str], best_effort: bool) -> None:
-        self.saga = saga
-        function = taking(saga.input.wanted(offered), lambda values: Spawn(saga, values), saga.name)
+    def __init__(
+        self,
+        saga: "Orchestration",
+        offered: Collection[str],
+        best_effort: bool,
+        applied: Callable[[str], Applied],
+    ) -> None:
+        """`applied` tells what the value for each of the child's fields has been through."""
+        self.saga, self._applied = saga, applied
+        function = taking(saga.input.wanted(offered), self._spawn, saga.name)
         super().__init__(function, {"atomic": True, "best_effort": best_effort})
+
+    @property
+    def codecs(self) -> list[Codec]:
+        return [codec for step in self.saga.steps.values() for codec in step.codecs]
+
+    def _spawn(self, values: dict[str, Any]) -> Spawn | Rejected:
+        try:
+            return Spawn(self.saga, self._assembler(values))
+        except InvalidInput as error:
+            return Rejected(error)
+
+    @cached_property
+    def _assembler(self) -> Assembler:
+        names = self.handler.parameters
+        return Assembler(self.saga.input, {name: self._applied(name) for name in names})
 
     def plan(self, name: str) -> StepPlan:
         return replace(super().plan(name), child=True)

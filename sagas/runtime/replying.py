@@ -20,8 +20,9 @@ def reply(link: Link, key: str, id: str, answer: Callable[[RunState, str], Answe
         for name, operation in whole(run.operations).items():
             for generation in {attempt.key for attempt in operation.attempts}:
                 if keys.idempotency_key(run.id, name, generation) == key:
-                    event = Reply(name, generation, short(id), answer(run, name))
-                    return bool(engine.apply(run.id, event, link)[1])
+                    event = Reply(name, generation, short(id), answer(run, name), not id.strip())
+                    history = engine.apply(run.id, event, link)[1].history
+                    return any(each.event.startswith("replied_") for each in history)
     raise NotFound(f"no operation has been sent under the key {key}")
 
 

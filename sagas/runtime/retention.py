@@ -6,7 +6,7 @@ from sagas.core.errors import Refused
 from sagas.core.events import Entry
 from sagas.core.shelf import whole
 from sagas.core.state import RunState, State
-from sagas.definition.inputs import what_pruning_leaves
+from sagas.definition.inputs import digests_of_json
 from sagas.definition.secrets import MARKER
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Link
@@ -15,7 +15,13 @@ from sagas.store.reads import Snapshot
 
 def prune(engine: Engine, older_than: float) -> Iterator[int]:
     """Gives the size of each batch as it commits."""
-    while pruned := engine.store.upkeep.prune(older_than, what_pruning_leaves):
+
+    def leave(saga: str, stored: str, generated: list[str]) -> str:
+        if saga not in engine.sagas:
+            return digests_of_json(stored, generated)
+        return engine.sagas[saga].input.digests(stored, generated, engine.settings.storage.keyring)
+
+    while pruned := engine.store.upkeep.prune(older_than, leave):
         yield pruned
 
 
@@ -34,7 +40,7 @@ def erase(link: Link, run_id: str, reason: str, by: str) -> None:
             family += engine.store.reads.load(list(children), execute)
         entry = Entry("erased", family[0].run.state, detail=reason, by=by)
         versions = {each.run.id: each.version for each in family}
-        if not engine.store.upkeep.erase(execute, versions, what_pruning_leaves(), entry):
+        if not engine.store.upkeep.erase(execute, versions, digests_of_json(), entry):
             raise Refused("the run has just changed; look at it again")
 
 

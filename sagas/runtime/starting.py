@@ -42,13 +42,19 @@ def accept_all(engine: Engine, saga: Blueprint, inputs: Iterable[object]) -> lis
 
 
 def start(
-    saga: Blueprint, inputs: Sequence[ValidInput], link: Link, parent: Parent | None = None
+    saga: Blueprint,
+    inputs: Sequence[ValidInput],
+    link: Link,
+    parent: Parent | None = None,
+    results_are_read: bool = False,
 ) -> list[Started]:
     """Creates the runs whose keys are free. After a conflict, none has been created."""
     engine, several = link.engine, len(inputs) > 1
     plan, ours_to_undo = engine.plan(saga), not link.in_transaction
     if not (plan.plan.steps or plan.plan.flow):
         raise DefinitionError(f"the saga {saga.name} has no steps")
+    if results_are_read:
+        plan = PlanRecord(plan.plan.with_results_read(plan.plan.names))
     engine.store  # noqa: B018  # checks the schema outside the transaction
     writes = link.writing(several or any(each.locks for each in inputs))
     with tracing.starting(saga.name) as trace, writes as execute:
@@ -72,8 +78,8 @@ def start(
 def start_child(spawn: Spawn, parent: Parent, link: Link) -> Answer:
     """The answer of the parent's step, which must commit with the child."""
     try:
-        valid = spawn.saga.accept(spawn.values, link.engine.settings.storage)
-        [child] = start(spawn.saga, [valid], link, parent)
+        valid = spawn.saga.accept(spawn.input, link.engine.settings.storage)
+        [child] = start(spawn.saga, [valid], link, parent, spawn.results_are_read)
     except (InvalidInput, Conflict) as error:
         return Answer(Outcome.REJECTED, clipped(str(error)))
     if not child.created:  # undoing it would undo someone else's work

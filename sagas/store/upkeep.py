@@ -54,13 +54,13 @@ class Upkeep:
             delete(table).where(table.c.run_id.in_(ids)) for table in (operations, history)
         ]
 
-    def prune(self, older_than: float, leave: Callable[[str, list[str]], str]) -> int:
-        """One batch of each finished state. `leave` makes what stays of an input."""
+    def prune(self, older_than: float, leave: Callable[[str, str, list[str]], str]) -> int:
+        """One batch of each finished state. `leave` makes what stays of a saga's input."""
         pruned = 0
         for state in _FINISHED:
             with self._database.transaction() as connection:
                 execute = executing(connection)
-                query = select(runs.c.id, runs.c.input, runs.c.generated).where(
+                query = select(runs.c.id, runs.c.saga, runs.c.input, runs.c.generated).where(
                     *self._prunable(execute, state, older_than)
                 )
                 rows = execute(
@@ -70,7 +70,7 @@ class Upkeep:
                     {},
                 )
                 self._empty_out(
-                    execute, {row[0]: leave(row[1], json.loads(row[2])) for row in rows}
+                    execute, {row[0]: leave(row[1], row[2], json.loads(row[3])) for row in rows}
                 )
             pruned += len(rows)
         return pruned

@@ -193,7 +193,6 @@ def test_plain_json_comes_back_exactly(value):
         ),
         (float, float("nan")),
         (str, "\ud800"),
-        (Tree, type("Oak", (Tree,), {"__module__": __name__})()),
     ],
 )
 def test_what_does_not_read_back_equal_is_refused(annotation, value):

@@ -104,14 +104,8 @@ def replies(outcome, id=""):
 
 
 def repeats_reply(outcome, id=""):
-    def told(run):
-        return [each for each in run.status().history if each.operation == "ship"]
-
     def act(run, _):
-        # By the history, since 0.1.0 calls a repeat news when it also fires an overdue timer.
-        before = told(run)
-        reply(run, outcome, id)
-        assert told(run) == before
+        assert reply(run, outcome, id) is False
 
     return act
 

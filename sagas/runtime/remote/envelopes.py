@@ -101,6 +101,7 @@ class Grant(Envelope):
     key: Count
     renewed: Count  # attempts up to this one came before an operator's retry
     undoes_guarded: bool  # a compensation whose action the same service's barrier has seen
+    follows_unknown: bool = False  # an earlier attempt may have had its effect
     trace: str
     # The handler's context.
     step: str

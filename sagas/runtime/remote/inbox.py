@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from kombu import Consumer, Producer
+from pydantic import BaseModel
 
 from sagas.core import keys
 from sagas.core.decide import deciding, held
@@ -15,7 +16,8 @@ from sagas.core.events import Answer, Finding, Outcome, Report, Take
 from sagas.core.plan import COMPENSATE, action_of, handler_of
 from sagas.core.state import Attempt, Claim, RunState, Standing
 from sagas.definition.arguments import context_of
-from sagas.definition.calls import describe
+from sagas.definition.calls import describe, follows_unknown
+from sagas.definition.codec import Validated
 from sagas.definition.names import service_of
 from sagas.runtime import replying
 from sagas.runtime.engine import Engine
@@ -150,6 +152,7 @@ def grant_for(run: RunState, name: str, claim: Claim) -> Grant:
         trace=run.progress.trace,
         renewed=run.operations[name].forgiven,
         undoes_guarded=_undoes_guarded(run, name),
+        follows_unknown=follows_unknown(run, name, claim),
         **{field: context[field] for field in context.keys() & Grant.model_fields.keys()},
     )
 
@@ -157,12 +160,14 @@ def grant_for(run: RunState, name: str, claim: Claim) -> Grant:
 def reported(engine: Engine, to: Address, answer: Answer) -> Answer:
     """A result that does not fit is still an effect."""
     try:
-        return _received(engine, to.saga, to.operation, to.lookup, answer)
+        return _received(engine, to.saga, to.operation, to.lookup, answer, validated=True)
     except (SagaError, ValueError, TypeError) as error:
         return Answer(Outcome.DONE, describe(error))
 
 
-def _received(engine: Engine, saga: str, operation: str, lookup: bool, answer: Answer) -> Answer:
+def _received(
+    engine: Engine, saga: str, operation: str, lookup: bool, answer: Answer, validated: bool = False
+) -> Answer:
     """The service's result, held to the stub's annotation and sealed with our own key."""
     command, settings = _command(engine, saga, operation, lookup), engine.settings
     if answer.outcome is not Outcome.DONE or answer.value is None:
@@ -171,6 +176,8 @@ def _received(engine: Engine, saga: str, operation: str, lookup: bool, answer: A
     step = definition.steps.get(handler_of(operation))
     keyring = settings.services.storage_for(command).keyring
     value = step.restore(answer.value, answer.emits, keyring) if step else None
+    if validated and not isinstance(value, BaseModel | None):
+        value = Validated(value)
     done = definition.done(operation, value, settings.storage)
     return replace(done, reason=done.reason or answer.reason)
 

@@ -98,7 +98,8 @@ def _obey(
 def bound(services: Services, participant: Participant, command: Command, grant: Grant) -> Call:
     to, storage = command.address, services.storage_for(participant.name)
     fields = {name: value for name, value in grant if name in Context.__dataclass_fields__}
-    return participant.call(command.data, Context(run_id=to.run_id, **fields), to.lookup, storage)
+    context = Context(run_id=to.run_id, **fields)
+    return participant.call(command.data, context, to.lookup, grant.follows_unknown, storage)
 
 
 def _call(

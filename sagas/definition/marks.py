@@ -1,0 +1,36 @@
+"""What stored JSON says about a value where plain JSON would lose it. Part of the stored format.
+
+A model lists the fields that its caller did not set under UNSET. Anything else that needs a word,
+such as a time zone or the member of a union, is wrapped: `{AS: word, VALUE: its JSON}`.
+"""
+
+from typing import Any
+
+UNSET = "$sagas.unset"
+AS = "$sagas.as"
+VALUE = "$sagas.value"
+
+
+def is_wrapped(data: Any) -> bool:
+    return isinstance(data, dict) and data.keys() == {AS, VALUE}
+
+
+def unwrapped(data: Any) -> Any:
+    while is_wrapped(data):
+        data = data[VALUE]
+    return data
+
+
+def unmarked(data: Any) -> Any:
+    """As plain JSON, for people and for other programs."""
+    data = unwrapped(data)
+    if isinstance(data, list):
+        return [unmarked(each) for each in data]
+    if isinstance(data, dict):
+        return {key: unmarked(value) for key, value in data.items() if key != UNSET}
+    return data
+
+
+def only_item(data: Any, index: int) -> Any:
+    """A stored list, with that item alone."""
+    return data | {VALUE: only_item(data[VALUE], index)} if is_wrapped(data) else [data[index]]
