@@ -100,7 +100,7 @@ messages = Table(
     _partial_index("sagas_messages_unsent", "unsent", "queue", "resend_at"),
 )
 
-# Who takes part in each flow. `owner` is the code that said so, and that may take it back.
+# Who takes part in each flow. `owner` is the code that said so; see `subscriptions.Owner`.
 subscriptions = Table(
     "sagas_subscriptions",
     metadata,

@@ -49,6 +49,8 @@ def payments(flow, name="charge"):
 
 
 def payments_renamed(flow):
+    payments(flow)
+    flow.retire(flow.steps["charge"])
     payments(flow, "collect")
 
 
