@@ -164,7 +164,7 @@ def _metrics(visit: Visit) -> Response:
         from sagas.console.metrics import exposition
     except ImportError:
         raise errors.ConfigurationError(
-            "metrics need `pip install 'celery-sagas[prometheus]'`"
+            "metrics need prometheus-client, which the `prometheus` extra installs"
         ) from None
     return Response(
         exposition(visit.desk()), content_type="text/plain; version=0.0.4; charset=utf-8"
