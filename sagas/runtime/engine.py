@@ -65,7 +65,7 @@ class Engine:
 
     @cached_property
     def settings(self) -> Settings:
-        return read_settings(self.app, self.embedded, self.framework.database_url)
+        return read_settings(self.app, self.embedded, self.framework)
 
     @cached_property
     def tasks(self) -> Mapping[str, Task]:
@@ -80,14 +80,12 @@ class Engine:
     def store(self) -> Store:
         store = self._unchecked_store()
         if not store.checked:
-            self.check_schema(store.database.execute)
+            schema.check(store.database, self.command("migrate"))
+            store.checked = True
         return store
 
-    def check_schema(self, execute: Execute) -> None:
-        store = self._unchecked_store()
-        if not store.checked:
-            schema.check(store.database, execute, self.command("migrate"))
-            store.checked = True
+    def check_schema(self) -> None:
+        self.store  # noqa: B018
 
     @property
     def publisher(self) -> Publisher:
@@ -285,7 +283,8 @@ class Engine:
         url = self.framework.database_url(self.settings.database_url) or self.settings.fallback_url
         store = self._store
         if store is None or store.url != url:
-            store = self._store = Store(url, self.settings, self._under_deployed_code)
+            connecting = self.framework.connecting(url)
+            store = self._store = Store(url, connecting, self.settings, self._under_deployed_code)
             if self.framework.under_test:
                 store.database.keep_no_connections()
         return store

@@ -50,7 +50,7 @@ def job_in(snapshot: Snapshot, token: str) -> Job | None:
 
 def call_atomically(call: Call, atomic: Atomic, place: Parent, link: Link) -> Answer:
     """Unless it is done, the caller must roll back."""
-    answer = call(atomic.finish, atomic.connection)
+    answer = atomic.call(call)
     if call.spawn:
         return start_child(call.spawn, place, link)
     if answer.outcome is Outcome.ACCEPTED:
@@ -130,7 +130,7 @@ class Delivery:
             if isinstance(job.claim, Attempt) and job.claim.atomic:
                 answer, committed = self._call_and_commit(call, job, token)
             else:
-                answer = call(framework.finish)
+                answer = framework.call(call, framework.finish)
             finish(answer)
         self.engine.handler_pace.note(task, monotonic() - began)
         if call.error:

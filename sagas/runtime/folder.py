@@ -19,10 +19,12 @@ from kombu.utils.json import dumps, loads
 
 from sagas.runtime.logs import logger
 
+SCHEME = "folder"
+
 
 def url_for(folder: Path) -> str:
-    TRANSPORT_ALIASES["folder"] = f"{__name__}:Transport"
-    return f"folder://localhost/{quote(str(folder), safe='')}"
+    TRANSPORT_ALIASES[SCHEME] = f"{__name__}:Transport"
+    return f"{SCHEME}://localhost/{quote(str(folder), safe='')}"
 
 
 class Channel(virtual.Channel):  # type: ignore[misc]

@@ -4,20 +4,27 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import Connection, event
 
 from sagas.core.errors import SagaError
-from sagas.runtime import loops
+from sagas.core.events import Answer, Outcome
+from sagas.definition.calls import Call
+from sagas.runtime import confinement, loops
 from sagas.runtime.links import Link
+from sagas.store.connecting import Connecting
 from sagas.store.database import Execute, executing
+from sagas.store.durability import keep_synced
+from sagas.store.session_settings import SessionSettings
 
 if TYPE_CHECKING:
     from sagas.runtime.engine import Engine
 
 T = TypeVar("T")
+
+EFFECTS = (Outcome.DONE, Outcome.ACCEPTED)  # the outcomes whose writes are kept
 
 
 class RollBack(Exception):
@@ -30,7 +37,23 @@ class Atomic:
 
     connection: Any  # for the handler
     execute: Execute  # for the commit of the run
+    vendor: str = ""
     finish: Callable[[Awaitable[Any]], Any] = loops.finish
+    flush: Callable[[], None] = lambda: None  # sends the writes that an ORM has held back
+
+    def call(self, call: Call) -> Answer:
+        """Unless the outcome is one of `EFFECTS`, the caller must roll back."""
+        settings = SessionSettings(self.vendor, self.execute)
+        with confinement.confined_to(self.connection):
+            answer = call(self.finish, self.connection)
+            if answer.outcome in EFFECTS:
+                try:
+                    self.flush()
+                except SagaError as error:  # as if the handler had made the write itself
+                    call.error = error
+                    return Answer(Outcome.UNKNOWN, str(error))
+                settings.restore()
+        return answer
 
 
 class Framework:
@@ -40,6 +63,10 @@ class Framework:
 
     def database_url(self, configured: str | None) -> str | None:
         return configured
+
+    def connecting(self, url: str) -> Connecting:
+        """What the project says of connecting to this database, other than in the URL."""
+        return Connecting()
 
     def command(self, engine: "Engine", words: str) -> str:
         """The command line that a message tells the user to run."""
@@ -55,6 +82,12 @@ class Framework:
         return engine.own_link()
 
     def link_for_start(self, engine: "Engine") -> Link:
+        """Inside an atomic operation, a start commits with it."""
+        from sagas.runtime import joining
+
+        connection = confinement.atomic_connection()
+        if isinstance(connection, Connection) and joining.is_saga_database(engine, connection):
+            return self.join(engine, connection)
         return self.link(engine)
 
     def join(self, engine: "Engine", connection: object) -> Link:
@@ -74,6 +107,10 @@ class Framework:
         """For the dashboard's own server, which has a thread for each connection."""
         return nullcontext()
 
+    def call(self, call: Call, finish: Callable[[Awaitable[Any]], Any]) -> Answer:
+        """Calls a handler that is not atomic, within `around_handler`."""
+        return call(finish)
+
     def finish(self, awaitable: Awaitable[T]) -> T:
         """Runs an `async def` handler."""
         return loops.finish(awaitable)
@@ -81,8 +118,8 @@ class Framework:
     @contextmanager
     def atomic(self, engine: "Engine") -> Iterator[Atomic]:
         """Commits at the end, and rolls back on any exception."""
-        with engine.database.transaction() as connection, guarded(connection) as execute:
-            yield Atomic(connection, execute)
+        with engine.database.transaction() as connection, guarded(connection) as atomic:
+            yield atomic
 
     def finish_in_test(self, awaitable: Awaitable[T]) -> T:
         """As `finish`, on the test's own database connection."""
@@ -94,19 +131,24 @@ class Framework:
 
 
 @contextmanager
-def in_session(session: Any) -> Iterator[Atomic]:
-    """A transaction of a SQLAlchemy `Session`, whose models are flushed before our own writes."""
-    with session.begin(), guarded(connection := session.connection()) as execute:
+def in_session(session: Any, schema: str | None = None) -> Iterator[Atomic]:
+    """A transaction of a SQLAlchemy `Session`, on its default bind."""
 
-        def after_flush(statement: Any, values: Any) -> Any:
-            session.flush()
-            return execute(statement, values)
+    def watch(_session: object, _transaction: object, other: Connection) -> None:
+        if confinement.is_outside(other):
+            confinement.watch(other.engine)
 
-        yield Atomic(connection, after_flush)
+    keep_synced(session.get_bind().engine)
+    event.listen(session, "after_begin", watch)
+    try:
+        with session.begin(), guarded(session.connection(), schema) as atomic:
+            yield replace(atomic, flush=session.flush)
+    finally:
+        event.remove(session, "after_begin", watch)
 
 
 @contextmanager
-def guarded(connection: Connection) -> Iterator[Execute]:
+def guarded(connection: Connection, schema: str | None = None) -> Iterator[Atomic]:
     """Keeps a handler from committing apart from its run, or from having dropped its writes."""
     transaction = connection.get_transaction()
 
@@ -118,10 +160,10 @@ def guarded(connection: Connection) -> Iterator[Execute]:
     def execute(statement: Any, values: Any) -> Any:
         if not (transaction and transaction.is_active):
             raise SagaError("the handler ended its own transaction")
-        return executing(connection)(statement, values)
+        return executing(connection, schema)(statement, values)
 
     event.listen(connection, "commit", refuse)
     try:
-        yield execute
+        yield Atomic(connection, execute, connection.dialect.name)
     finally:
         event.remove(connection, "commit", refuse)

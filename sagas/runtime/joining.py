@@ -1,27 +1,31 @@
 """Joins the transaction of a SQLAlchemy `Connection` or `Session` that belongs to the caller."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, event
+from sqlalchemy import Engine as Bind
 
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed, Link
 from sagas.store.database import Database, Execute, executing
 
-_checked: WeakKeyDictionary[object, Database] = WeakKeyDictionary()
+OnWrite = Callable[[Sequence[Committed]], None]
+
+_checked: WeakKeyDictionary[Bind, Database] = WeakKeyDictionary()
 _uncommitted: WeakKeyDictionary[Connection, list[Committed]] = WeakKeyDictionary()
 
 
-def join(engine: Engine, given: Any) -> Link:
+def join(engine: Engine, given: Any, on_write: OnWrite = lambda _: None) -> Link:
     connection = given.connection() if hasattr(given, "get_bind") else given
     if not isinstance(connection, Connection):
         raise TypeError(f"connection= takes a SQLAlchemy Connection or Session, not {given!r}")
-    engine.check_schema(engine.database.execute)
-    check_database(engine, connection)
-    return Link(engine) if autocommits(connection) else _Joined(engine, connection)
+    engine.check_schema()
+    if not is_saga_database(engine, connection):
+        raise engine.database.not_same()
+    return Link(engine) if autocommits(connection) else _Joined(engine, connection, on_write)
 
 
 def autocommits(connection: Connection) -> bool:
@@ -31,21 +35,25 @@ def autocommits(connection: Connection) -> bool:
     )
 
 
-def check_database(engine: Engine, connection: Connection) -> None:
-    if _checked.get(connection.engine) is not engine.database:
-        engine.database.check_same(connection.dialect.name, executing(connection))
-        _checked[connection.engine] = engine.database
+def is_saga_database(engine: Engine, bind: Bind | Connection) -> bool:
+    database = engine.database
+    if _checked.get(bind.engine) is not database and not database.owns(bind.engine):
+        with bind.connect() if isinstance(bind, Bind) else nullcontext(bind) as connection:
+            if not database.is_same(connection.dialect.name, executing(connection)):
+                return False
+        _checked[bind.engine] = database
+    return True
 
 
 class _Joined(Link):
-    def __init__(self, engine: Engine, connection: Connection) -> None:
+    def __init__(self, engine: Engine, connection: Connection, on_write: OnWrite) -> None:
         super().__init__(engine)
-        self._connection = connection
+        self._connection, self._on_write = connection, on_write
         self._transaction = connection.get_transaction() or connection.begin()
 
     @property
     def execute(self) -> Execute:
-        return executing(self._connection)
+        return executing(self._connection, self.engine.database.schema)
 
     @property
     def in_transaction(self) -> bool:
@@ -67,6 +75,7 @@ class _Joined(Link):
             event.listen(connection, "commit", lambda each: _on_commit(engine, each))
             event.listen(connection, "rollback", lambda each: _uncommitted[each].clear())
         _uncommitted[connection] += committed
+        self._on_write(committed)
 
 
 def _on_commit(engine: Engine, connection: Connection) -> None:

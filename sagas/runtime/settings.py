@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,8 @@ from sagas.definition.codec import Storage
 from sagas.definition.durations import seconds
 from sagas.definition.names import service_of, suggestion
 from sagas.definition.secrets import Keyring
+from sagas.runtime.embedded import check_broker_is_near, check_database_is_near
+from sagas.runtime.framework import Framework
 
 DEFAULTS: dict[str, Any] = {
     "saga_database_url": None,
@@ -92,23 +94,28 @@ def read_services(app: Celery) -> Services:
     return Services({name: _service_keyring(name, keys[name]) for name in keys}, max_bytes)
 
 
-def read_settings(
-    app: Celery, embedded: Path | None, project_url: Callable[[str | None], str | None]
-) -> Settings:
+def read_settings(app: Celery, embedded: Path | None, framework: Framework) -> Settings:
     values, services = _values(app), read_services(app)
     url, keys = values["saga_database_url"], values["saga_secret_keys"]
     if not isinstance(keys, list | tuple):
         raise ConfigurationError("saga_secret_keys must be a list of Fernet keys, newest first")
     if isinstance(url, URL):
         url = url.render_as_string(hide_password=False)
-    fallback_url = project_url(url) or (embedded and f"sqlite:///{embedded / 'sagas.sqlite3'}")
+    project_url = framework.database_url(url)
+    fallback_url = project_url or (embedded and f"sqlite:///{embedded / 'sagas.sqlite3'}")
     if not fallback_url:
         raise ConfigurationError(
             "saga_database_url is not set; set it in the Celery config, or use "
             'sagas.install(app, embedded=".sagas") to develop without a server'
         )
+    is_sqlite = str(fallback_url).startswith("sqlite")
+    if embedded and not framework.under_test:  # a test database serves one host only
+        if not is_sqlite:
+            check_database_is_near(app, fallback_url, framework.connecting(fallback_url).arguments)
+        elif not url:
+            check_broker_is_near(app, is_the_projects=bool(project_url))
     # A key kept on this machine suits only a database that is on this machine too.
-    if embedded and str(fallback_url).startswith("sqlite"):
+    if embedded and is_sqlite:
         _make_private_folder(embedded)
         keys = keys or [_embedded_key(embedded)]
     exchange = values["saga_events_exchange"]

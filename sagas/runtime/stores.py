@@ -5,6 +5,7 @@ from collections.abc import Callable
 from sagas.core.plan import Plan
 from sagas.runtime.settings import Settings
 from sagas.store.commits import Commits
+from sagas.store.connecting import Connecting
 from sagas.store.database import Database
 from sagas.store.gates import Gates
 from sagas.store.liveness import Liveness
@@ -18,9 +19,11 @@ from sagas.store.upkeep import Upkeep
 
 
 class Store:
-    def __init__(self, url: str, settings: Settings, deployed: Callable[[Plan], Plan]) -> None:
+    def __init__(
+        self, url: str, connecting: Connecting, settings: Settings, deployed: Callable[[Plan], Plan]
+    ) -> None:
         self.url, self.checked = url, False
-        self.database = database = Database(url)
+        self.database = database = Database(url, connecting)
         self.reads = Reads(database, deployed)
         self.commits = Commits(database, settings.resend_after)
         self.outbox = Outbox(database, settings.resend_after, settings.sweep_interval)

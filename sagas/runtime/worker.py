@@ -59,7 +59,7 @@ class Watch(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _subscribe(self) -> None:
         if not self._subscribed:
-            self.engine.check_schema(self.engine.database.execute)
+            self.engine.check_schema()
             subscribing.register(self.engine)
             self._subscribed = True
 

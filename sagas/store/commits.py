@@ -34,6 +34,7 @@ from sagas.core.events import Effects
 from sagas.core.state import RunState
 from sagas.store import records
 from sagas.store.database import Database, Execute, as_rows, executing, id_rows, storable
+from sagas.store.durability import durable
 from sagas.store.outbox import NOTICES, letter_row
 from sagas.store.records import PlanRecord
 from sagas.store.tables import gates, history, messages, operations, plans, runs
@@ -134,14 +135,16 @@ class Commits:
         first = self._insert_runs() if kind == "create" else self._update_runs(kind == "several")
         first = first.returning(runs.c.id, runs.c.updated_at)
         chained = self._dialect.chains_writes
-        written = first.cte("written") if chained else self._dialect.rows("written", id=Text)
+        written: FromClause = (
+            durable(first).cte("written") if chained else self._dialect.rows("written", id=Text)
+        )
         rest = {name: each for name, each in self._carried(written).items() if name in parts}
         if kind == "create":
             rest["plan_row"] = self._insert_plan()
         if not chained:
             return [first, *rest.values()]
         writes = (statement.cte(f"write_{name}") for name, statement in rest.items())
-        return [self._database.hot(select(written).add_cte(*writes))]
+        return [self._database.hot(select(written.c.id, written.c.updated_at).add_cte(*writes))]
 
     def _run_rows(self, **more: Any) -> FromClause:
         return self._dialect.rows(

@@ -5,31 +5,38 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from importlib.util import find_spec
-from pathlib import Path
 from threading import RLock
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from pydantic_core import to_json
-from sqlalchemy import URL, Connection, Executable, QueuePool, create_engine, event, exc, make_url
+from sqlalchemy import Connection, Executable, QueuePool, create_engine, event, exc, make_url
 
+from sagas.core.cached import cached_property
 from sagas.core.errors import ConfigurationError
+from sagas.store.connecting import SQLITE_BUSY_SECONDS, Connecting
 from sagas.store.dialects import Dialect, Postgres, Sqlite
 from sagas.store.dialects import Execute as Execute
-from sagas.store.prepared import Prepared
+from sagas.store.durability import durable, durably, keep_synced
+from sagas.store.prepared import Prepared, prepare_nothing
 
 T = TypeVar("T")
 
 # Worth trying again once the database is back. A standby that was the primary raises the third.
 UNAVAILABLE = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
-SQLITE_BUSY_SECONDS = 30
 _IN_MEMORY = (None, "", ":memory:")
 
 
-def executing(connection: Connection) -> Execute:
+def executing(connection: Connection, schema: str | None = None) -> Execute:
+    """With `Database.schema`, it finds our tables whatever the connection's search path is."""
+    return durably(connection.dialect.name, _executing(connection, schema))
+
+
+def _executing(connection: Connection, schema: str | None = None) -> Execute:
+    options: Any = {"schema_translate_map": {None: schema}} if schema else None
+
     def execute(statement: Executable, values: Mapping[str, Any]) -> Sequence[Any]:
-        result = connection.execute(statement, values)
+        result = connection.execute(statement, values, execution_options=options)
         return result.all() if result.returns_rows else ()
 
     return execute
@@ -53,7 +60,8 @@ def id_rows(ids: Iterable[str]) -> dict[str, Any]:
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, connecting: Connecting | None = None) -> None:
+        connecting = connecting or Connecting()
         try:
             self.url = make_url(url)
         except (exc.ArgumentError, ValueError):
@@ -61,9 +69,9 @@ class Database:
         self.dialect: Dialect
         self._gate: AbstractContextManager[Any] = nullcontext()
         if self.url.get_backend_name() in ("postgresql", "postgres"):
-            self.dialect, (self.url, arguments) = Postgres(), _for_postgres(self.url)
+            self.dialect, (self.url, options) = Postgres(), connecting.for_postgres(self.url)
         elif self.url.get_backend_name() == "sqlite" and self.url.database not in _IN_MEMORY:
-            self.dialect, (self.url, arguments) = Sqlite(), _for_sqlite(self.url)
+            self.dialect, (self.url, options) = Sqlite(), connecting.for_sqlite(self.url)
             # Threads take turns here rather than in SQLite's sleep loop, and a fork waits its turn.
             self._gate = RLock()
         else:
@@ -71,12 +79,7 @@ class Database:
                 "saga_database_url must name a PostgreSQL database (postgresql://...) or a "
                 "SQLite file (sqlite:///...)"
             )
-        options = {
-            "connect_args": arguments,
-            "hide_parameters": True,
-            "poolclass": QueuePool,
-            "pool_use_lifo": True,
-        }
+        options |= {"hide_parameters": True, "poolclass": QueuePool, "pool_use_lifo": True}
         self._statements = create_engine(
             self.url,
             isolation_level="AUTOCOMMIT",
@@ -93,16 +96,25 @@ class Database:
             pool_pre_ping=True,
             **options,
         )
-        self._prepared = (
-            Prepared(self._statements) if self.url.get_driver_name() == "psycopg" else None
-        )
+        is_psycopg = self.url.get_driver_name() == "psycopg"
+        for engine in (self._statements, self._transactions):
+            keep_synced(engine, at="connect")
+            if is_psycopg:
+                event.listen(engine, "connect", prepare_nothing, insert=True)
+        self._prepared = Prepared(self._statements) if is_psycopg else None
+        self.execute = durably(self.dialect.name, self._execute)
         _databases.add(self)
 
     def hot(self, statement: T) -> T:
         """Marks a statement that every run repeats. It must not depend on the tables' sizes."""
         if self._prepared:
-            self._prepared.add(statement)
+            self._prepared.add(durable(statement))
         return statement
+
+    @cached_property
+    def schema(self) -> str | None:
+        """Where our own connections find the tables. Ask only once these exist."""
+        return self.dialect.schema_of(self.execute, "sagas_runs")
 
     def __str__(self) -> str:
         return self.url.set(drivername=self.dialect.name, query={}).render_as_string()
@@ -120,10 +132,10 @@ class Database:
             with self._statements.connect() as connection:
                 return work(connection)
 
-    def execute(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
+    def _execute(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
         if self._prepared and (rows := self._prepared.run(statement, values)) is not None:
             return rows
-        return self.run(lambda connection: executing(connection)(statement, values))
+        return self.run(lambda connection: _executing(connection)(statement, values))
 
     def search(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
         """For a query whose best plan depends on its values, which `execute` does not look at."""
@@ -138,14 +150,19 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
-    def check_same(self, dialect: str, execute: Execute) -> None:
-        """Refuses a connection of the caller's that leads to another database."""
+    def owns(self, engine: object) -> bool:
+        return engine is self._transactions
+
+    def is_same(self, dialect: str, execute: Execute) -> bool:
+        """Whether a connection of the caller's leads to this database."""
         identity = self.dialect.identity
-        if dialect != self.dialect.name or identity(execute) != identity(self.execute):
-            raise ConfigurationError(
-                f"this connection is not to the saga database, {self}, so no worker would see "
-                "the run; point saga_database_url at the same database"
-            )
+        return dialect == self.dialect.name and identity(execute) == identity(self.execute)
+
+    def not_same(self) -> ConfigurationError:
+        return ConfigurationError(
+            f"this connection is not to the saga database, {self}, so no worker would see "
+            "the run; point saga_database_url at the same database"
+        )
 
     def prepare(self) -> None:
         """Lets SQLite's readers work while another process writes. The file remembers it."""
@@ -169,24 +186,6 @@ class Database:
     def close(self, inherited: bool = False) -> None:
         for engine in (self._statements, self._transactions):
             engine.dispose(close=not inherited)
-
-
-def _for_postgres(url: URL) -> tuple[URL, dict[str, Any]]:
-    defaults = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
-    arguments: dict[str, Any] = {
-        name: defaults[name] for name in defaults.keys() - url.query.keys()
-    }
-    # A Django project that stays on psycopg2 has to uninstall psycopg 3.
-    if not find_spec("psycopg"):
-        return url.set(drivername="postgresql+psycopg2"), arguments
-    # Nothing is prepared until the connection is known not to go through PgBouncer.
-    return url.set(drivername="postgresql+psycopg"), {**arguments, "prepare_threshold": None}
-
-
-def _for_sqlite(url: URL) -> tuple[URL, dict[str, Any]]:
-    name = url.database if "uri" in url.query else str(Path(url.database or "").absolute())
-    arguments = {"timeout": SQLITE_BUSY_SECONDS, "check_same_thread": False}
-    return url.set(drivername="sqlite", database=name), arguments
 
 
 _databases: WeakSet[Database] = WeakSet()

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from sqlalchemy import (
     JSON,
     ColumnElement,
+    Connection,
     Double,
     Executable,
     Integer,
@@ -57,6 +58,13 @@ class Dialect(ABC):
     @abstractmethod
     def has_table(self, execute: Execute, name: str) -> bool: ...
 
+    def schema_of(self, execute: Execute, table: str) -> str | None:
+        return None
+
+    @abstractmethod
+    def has_written(self, connection: Connection) -> bool:
+        """Whether its open transaction may hold writes."""
+
     @abstractmethod
     def take_write_lock(self, execute: Execute) -> None:
         """In a transaction that someone else began, before we read in order to write."""
@@ -84,14 +92,21 @@ class Postgres(Dialect):
         return column == any_(func.array(values.correlate(None).scalar_subquery()))
 
     def identity(self, execute: Execute) -> Sequence[object]:
-        query = (
-            "SELECT current_database(), date_part('epoch', pg_postmaster_start_time()), "
-            "to_regclass('sagas_runs')::oid"
-        )
+        query = "SELECT current_database(), date_part('epoch', pg_postmaster_start_time())"
         return tuple(execute(text(query), {})[0])
 
     def has_table(self, execute: Execute, name: str) -> bool:
         return bool(execute(select(func.to_regclass(name).is_not(None)), {})[0][0])
+
+    def schema_of(self, execute: Execute, table: str) -> str | None:
+        query = (
+            "SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace "
+            "WHERE pg_class.oid = to_regclass(:name)"
+        )
+        return str(execute(text(query), {"name": table})[0][0])
+
+    def has_written(self, connection: Connection) -> bool:
+        return connection.scalar(select(func.txid_current_if_assigned())) is not None
 
     def take_write_lock(self, execute: Execute) -> None:
         """Rows are locked as they are written."""
@@ -123,6 +138,9 @@ class Sqlite(Dialect):
 
     def has_table(self, execute: Execute, name: str) -> bool:
         return bool(execute(text("SELECT 1 FROM sqlite_master WHERE name = :name"), {"name": name}))
+
+    def has_written(self, connection: Connection) -> bool:
+        return bool(connection.connection.in_transaction)
 
     def take_write_lock(self, execute: Execute) -> None:
         # A transaction that has only read is refused the lock at once if another holds it.

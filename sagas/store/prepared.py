@@ -51,6 +51,11 @@ class Prepared:
         return found
 
 
+def prepare_nothing(connection: Any, _: object) -> None:
+    """Until the connection is known not to go through PgBouncer."""
+    connection.prepare_threshold = None
+
+
 def _set_up(connection: Any, record: Any) -> None:
     from psycopg import RawCursor
 

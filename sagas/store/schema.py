@@ -4,18 +4,23 @@ from sqlalchemy import column, select, table
 
 from sagas.core.errors import SchemaError
 from sagas.store.database import Database, Execute, executing
+from sagas.store.durability import SYNCHRONOUS
 
 VERSION_TABLE = "sagas_version"
 REVISION = "0001"  # the newest migration, so that a check need not import Alembic
 
 
-def check(database: Database, execute: Execute, command: str) -> None:
+def check(database: Database, command: str) -> None:
     """`command` is how this user runs `migrate`."""
-    found = _revision(database, execute)
+    found = _revision(database, database.execute)
     if found != REVISION:
         _refuse_newer(found, database, command)
         what = "has no saga tables" if found is None else "has an older saga schema"
         raise SchemaError(f"the database {database} {what}; run `{command}`")
+
+
+def exists(database: Database) -> bool:
+    return _revision(database, database.execute) is not None
 
 
 def migrate(database: Database, command: str) -> bool:
@@ -31,6 +36,8 @@ def migrate(database: Database, command: str) -> bool:
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "sagas.store:migrations")
         alembic.upgrade(config, "head")
+        if database.dialect.chains_writes:  # Alembic's statements are not ours to change
+            connection.execute(select(SYNCHRONOUS))
     return found != REVISION
 
 
@@ -45,5 +52,5 @@ def _refuse_newer(found: str | None, database: Database, command: str) -> None:
     if found is not None and found > REVISION:
         raise SchemaError(
             f"the database {database} has saga schema {found}, newer than this release's "
-            f"{REVISION}; run `pip install --upgrade celery-sagas`, then `{command}`"
+            f"{REVISION}; deploy the release that migrated it or a later one, then run `{command}`"
         )

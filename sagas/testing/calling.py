@@ -56,7 +56,7 @@ class Calling:
                 return Answer(Outcome.UNBOUND, describe(error))
             self.call = call
             if not self.atomic:
-                return call(framework.finish_in_test)
+                return framework.call(call, framework.finish_in_test)
             step = run.plan.action(name)
             with (
                 suppress(RollBack, Refused),
@@ -80,15 +80,16 @@ class Calling:
         if served.barrier and not message.lookup:
             answer = served.barrier.run(self.call, grant)
         else:
-            answer = self.call(installation.framework().finish_in_test)
+            framework = installation.framework()
+            answer = framework.call(self.call, framework.finish_in_test)
         return inbox.reported(engine, command.address, answer)
 
     @contextmanager
     def _transaction(self, only_starts_a_child: bool) -> Iterator[Atomic]:
         own: AbstractContextManager[Atomic] | None = None
         if self._database and not only_starts_a_child:
-            with self._database.begin() as connection, guarded(connection) as execute:
-                yield Atomic(connection, execute)
+            with self._database.begin() as connection, guarded(connection) as atomic:
+                yield atomic
         elif not only_starts_a_child and (own := installation.framework().own_transaction()):
             with own as atomic:
                 yield atomic

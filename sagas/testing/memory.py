@@ -194,6 +194,9 @@ class _MemoryLink(Link):
 class _InMemory(Framework):
     """Runs do not join the application's transactions."""
 
+    def link_for_start(self, engine: Engine) -> Link:
+        return engine.own_link()
+
     def join(self, engine: Engine, connection: object) -> Link:
         return engine.own_link()
 

@@ -5,12 +5,14 @@ import os
 
 from celery import Celery
 from flask import Flask, current_app
+from flask_migrate import Migrate
 from flask_sqlalchemy import SQLAlchemy
 
-from sagas import Context, Saga
+from sagas import Context, Saga, install
 from sagas.contrib.flask import Sagas
 from tests.apps.client import call
 from tests.apps.orders import USUAL, Order
+from tests.apps.scripted import on_its_connection, scripted
 
 db, extension = SQLAlchemy(), Sagas()
 
@@ -19,6 +21,26 @@ class Entry(db.Model):
     id = db.Column(db.Integer, primary_key=True)
     order_id = db.Column(db.Text)
     cents = db.Column(db.Integer)
+
+
+class Archived(db.Model):
+    __bind_key__ = "archive"
+    id = db.Column(db.Integer, primary_key=True)
+
+
+def enter_apart():
+    with db.engine.begin() as connection:
+        connection.execute(db.insert(Entry))
+
+
+ACTIONS = {
+    "enter": lambda: db.session.add(Entry()),
+    "enter apart": enter_apart,
+    "count": lambda: Entry.query.count() + Archived.query.count(),
+    "archive": lambda: db.session.add(Archived()),
+    "flush": db.session.flush,
+    "commit": db.session.commit,
+}
 
 
 def define():
@@ -48,9 +70,17 @@ def create_app(config=None):
     config = dict(config or json.loads(os.environ["TEST_CONFIG"]))
     app = Flask(__name__)
     app.config.update(SQLALCHEMY_DATABASE_URI=config.pop("saga_database_url"), CARRIER="post")
+    app.config.update(SQLALCHEMY_BINDS={"archive": config.pop("archive", "sqlite://")})
+    app.config.update(config.pop("flask", {}))
+    if "own_database" in config:
+        config["saga_database_url"] = config.pop("own_database")
     db.init_app(app)
+    Migrate(app, db)
     app.extensions["celery"] = Celery("factory")
     app.extensions["celery"].config_from_object(config)
+    install(app.extensions["celery"], embedded=config.pop("embedded", None))
     extension.init_app(app)
     app.extensions["book"] = define()
+    app.extensions["atomic"] = scripted("atomic", on_its_connection, ACTIONS, atomic=True)
+    app.extensions["plain"] = scripted("plain", None, ACTIONS)
     return app

@@ -2,11 +2,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support import tenants
 from tests.support.cluster import ROOT
 from tests.support.waiting import until
 
 APP = "tests.apps.project"
 DRIVERS = ["psycopg", "psycopg2", "sqlite3"]
+EMBEDDED = "EMBEDDED = os.environ['TEST_EMBEDDED']"
+FAR = {"ENGINE": "django.db.backends.postgresql", "NAME": "shop", "HOST": "far.invalid"}
 
 
 @pytest.fixture
@@ -137,6 +140,11 @@ def test_manage_py_has_the_same_commands(project):
         ("SAGAS_DATABASE = 'other'", "(sagas.E002) SAGAS_DATABASE is 'other'"),
         ("DATABASES['default']['NAME'] = ':memory:'", "(sagas.E002) DATABASES['default'] cannot"),
         ("del CELERY_SAGA_SECRET_KEYS", "(sagas.E003) The saga book holds a secret"),
+        (f"{EMBEDDED}; CELERY_BROKER_URL = 'sqs://'", "(sagas.E002) saga_database_url is not set"),
+        (
+            f"{EMBEDDED}; del CELERY_BROKER_URL; DATABASES['default'] = {FAR}",
+            "(sagas.E002) broker_url is not set",
+        ),
         ("DATABASES['default']['OPTIONS'] = {}", "(sagas.W001)"),
         ("CELERY_TASK_ALWAYS_EAGER = True", "(sagas.W002)"),
     ],
@@ -170,3 +178,35 @@ def test_the_admin_and_the_dashboard(project):
         "tests/apps/project/in_the_admin.py",
     )
     assert "7 passed" in project.python("pytest", *options)
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_runs_kept_in_another_database_than_the_default(project, driver, postgres):
+    other = f"{project.folder}/other" if driver == "sqlite3" else postgres.create_database()[-17:]
+    project.environment["TEST_OTHER_DATABASE"] = other
+    migrate(project)
+    refusal = project.python("celery", "-A", APP, "worker", fails=True)
+    assert "run `manage.py migrate --database runs`" in refusal
+    manage(project, "migrate", "--run-syncdb", "--database", "runs")
+    project.worker(concurrency=1)
+    assert " passed" in project.python("pytest", "tests/apps/project/two_databases.py")
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_tenants_and_careless_defaults(project):
+    options = {"application_name": "shop", "connect_timeout": None}
+    project.environment["TEST_SETTINGS"] = f"DATABASES['default']['OPTIONS'] = {options}"
+    migrate(project)
+    tenants.prepare(project)
+    project.worker(concurrency=1)
+    assert " passed" in project.python("pytest", "tests/apps/project/tenants.py")
+    assert tenants.holds(project) == len(tenants.AS_TENANT) + 1
+    assert set(tenants.commits(project).values()) == {"on"}
+
+
+@pytest.mark.parametrize("driver", ["sqlite3"])
+def test_a_dump_of_the_whole_project_loads(project):
+    migrate(project)
+    run = start(project, "o-1")
+    assert " passed" in project.python("pytest", "tests/apps/project/fixtures.py")
+    assert run.status().state == "started"

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -42,5 +44,12 @@ def test_a_newer_schema_is_refused(make_cluster, database):
     cluster = make_cluster(database, "folder")
     cluster.sql("UPDATE sagas_version SET version_num = '9999'")
     for use in (lambda: cluster.start("plain"), cluster.engine.migrate):
-        with pytest.raises(sagas.SchemaError, match="pip install --upgrade"):
+        with pytest.raises(sagas.SchemaError, match="deploy the release that migrated it"):
             use()
+
+
+def test_nothing_says_to_install_this_package_from_an_index():
+    """Its name there is not ours."""
+    paths = [*ROOT.glob("sagas/**/*.py"), *ROOT.glob("sagas/**/*.html"), *ROOT.glob("docs/*.md")]
+    for path in (*paths, *ROOT.glob("*.md")):
+        assert not re.search(r"pip install[^`\n]*sagas", path.read_text()), path

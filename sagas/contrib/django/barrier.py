@@ -2,9 +2,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from django.db import DEFAULT_DB_ALIAS, connections, transaction
+from django.db import DEFAULT_DB_ALIAS, transaction
 
-from sagas.contrib.django.framework import atomic_on, drop_stale_connections
+from sagas.contrib.django.framework import atomic_on, drop_stale_connections, durable_transaction
 from sagas.runtime.remote.barrier import BaseBarrier, Transaction
 
 
@@ -17,6 +17,5 @@ class Barrier(BaseBarrier):
     @contextmanager
     def _transaction(self) -> Iterator[Transaction]:
         drop_stale_connections()
-        connection, block = connections[self._alias], partial(transaction.atomic, self._alias)
-        with block():
-            yield Transaction(connection.vendor, atomic_on(self._alias), block)
+        with durable_transaction(self._alias):
+            yield Transaction(atomic_on(self._alias), partial(transaction.atomic, self._alias))

@@ -12,15 +12,14 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.dialects.postgresql import psycopg
 
 from sagas.core.errors import ConfigurationError
+from sagas.store.connecting import DRIVER_BEHAVIOUR
 from sagas.store.database import Execute
+from sagas.store.durability import durably
 
 ALIAS_SETTING = "SAGAS_DATABASE"
 _DIALECTS: dict[str, Any] = {"postgresql": psycopg.dialect, "sqlite": sqlite.dialect}
 # Django's own options, which libpq would refuse.
-_NOT_FOR_LIBPQ = {
-    *("pool", "isolation_level", "server_side_binding", "assume_role"),
-    *("cursor_factory", "prepare_threshold", "context"),
-}
+_NOT_FOR_LIBPQ = {"pool", "server_side_binding", "assume_role", *DRIVER_BEHAVIOUR}
 
 _compiled: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -46,9 +45,16 @@ def url_of(alias: str) -> str:
     elif vendor == "sqlite":
         url = URL.create("sqlite", database=name)
     else:
-        given = config["OPTIONS"]
+        # As in Django, an option yields to the setting of the same name.
+        overridden = {key for key in ("user", "password", "host", "port") if config[key.upper()]}
+        given = {
+            key: value
+            for key, value in config["OPTIONS"].items()
+            if value is not None and key not in overridden
+        }
         options = {key: str(value) for key, value in given.items() if key not in _NOT_FOR_LIBPQ}
         if role := given.get("assume_role"):
+            role = role.replace("\\", "\\\\").replace(" ", "\\ ")
             options["options"] = f"{options.get('options', '')} -c role={role}".strip()
         host = config["HOST"] or None
         if host and (host.startswith("/") or "," in host):  # neither fits in a URL's host
@@ -59,19 +65,24 @@ def url_of(alias: str) -> str:
     return url.render_as_string(hide_password=False)
 
 
-def executing(alias: str) -> Execute:
+def executing(alias: str, schema: str | None = None) -> Execute:
     """On Django's own cursor: lending its connection to SQLAlchemy would roll it back."""
 
     def execute(statement: Any, values: Mapping[str, Any]) -> Sequence[Any]:
         connection = connections[alias]
-        if statement not in _compiled:
+        known = _compiled.setdefault(statement, {})
+        if (key := (connection.vendor, schema)) not in known:
             dialect = _DIALECTS[connection.vendor](paramstyle="pyformat")
-            compiled = statement.compile(dialect=dialect)
+            compiled = statement.compile(
+                dialect=dialect,
+                schema_translate_map={None: schema} if schema else None,
+                render_schema_translate=bool(schema),
+            )
             defaults = {name: bind.value for bind, name in compiled.bind_names.items()}
-            _compiled[statement] = compiled.string, defaults
-        sql, defaults = _compiled[statement]
+            known[key] = compiled.string, defaults
+        sql, defaults = known[key]
         with connection.cursor() as cursor:
             cursor.execute(sql, {name: values.get(name, each) for name, each in defaults.items()})
             return cursor.fetchall() if cursor.description else ()
 
-    return execute
+    return durably(connections[alias].vendor, execute)

@@ -1,18 +1,22 @@
 """Application code reaches runs through Django's connection; workers keep their own."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
+from sqlalchemy import make_url
 
+from sagas.contrib.django.confinement import watch_open_connections
 from sagas.contrib.django.connections import ALIAS_SETTING, executing, saga_alias, url_of
 from sagas.core.errors import ConfigurationError
 from sagas.runtime.engine import Engine
 from sagas.runtime.framework import Atomic, Framework
 from sagas.runtime.links import Committed, Link
+from sagas.store.connecting import Connecting, same_address
 from sagas.store.database import Database, Execute
+from sagas.store.durability import sync_fully
 
 T = TypeVar("T")
 
@@ -38,18 +42,28 @@ class Django(Framework):
             self._urls[key] = url_of(alias)
         return self._urls[key]
 
+    def connecting(self, url: str) -> Connecting:
+        """For a `saga_database_url` that names the project's database without its OPTIONS."""
+        with suppress(ConfigurationError):
+            if same_address(url, own := url_of(saga_alias())):
+                options, named = make_url(own).query, make_url(url).query
+                return Connecting({name: options[name] for name in options.keys() - named.keys()})
+        return Connecting()
+
     def command(self, engine: Engine, words: str) -> str:
-        return "manage.py migrate" if words == "migrate" else f"manage.py sagas {words}"
+        if words != "migrate" or engine.settings.database_url:
+            return f"manage.py sagas {words}"
+        return migrate_command()
 
     def link(self, engine: Engine) -> Link:
         link, database = _DjangoLink(engine, saga_alias()), engine.database
         if self._checked is not database:
-            # On SQLite a read would cost the caller's transaction its claim to the write lock.
-            engine.check_schema(
-                link.execute if database.dialect.chains_writes else database.execute
-            )
+            connection = connections[link.alias]
+            connection.ensure_connection()  # where a test runner forbids the database, it says so
+            engine.check_schema()
             if engine.settings.database_url and not self.under_test:
-                database.check_same(connections[link.alias].vendor, link.execute)
+                if not database.is_same(connection.vendor, link.execute):
+                    raise database.not_same()
             self._checked = database
         return link
 
@@ -87,14 +101,20 @@ class Django(Framework):
     @contextmanager
     def atomic(self, engine: Engine) -> Iterator[Atomic]:
         with self.link(engine).writing(several=True):
-            yield atomic_on(saga_alias())
+            yield atomic_on(saga_alias(), engine.database.schema)
 
     def finish_in_test(self, awaitable: Awaitable[T]) -> T:
         return cast(T, _finish_in_this_transaction(awaitable))
 
     @contextmanager
     def own_transaction(self) -> Iterator[Atomic]:
-        with transaction.atomic(saga_alias()):
+        # A write that is refused must not spoil the test's transaction on that other database.
+        others = [
+            each.alias for each in connections.all(initialized_only=True) if each.in_atomic_block
+        ]
+        with ExitStack() as blocks:
+            for alias in dict.fromkeys([saga_alias(), *others]):
+                blocks.enter_context(transaction.atomic(alias))
             yield atomic_on(saga_alias())
 
 
@@ -105,7 +125,7 @@ class _DjangoLink(Link):
 
     @property
     def execute(self) -> Execute:
-        return executing(self.alias)
+        return executing(self.alias, self.engine.database.schema)
 
     search = execute
 
@@ -129,7 +149,7 @@ class _DjangoLink(Link):
     def writing(self, several: bool) -> Iterator[Execute]:
         dialect = self.engine.database.dialect
         needed = not self.in_transaction and (several or not dialect.chains_writes)
-        with transaction.atomic(using=self.alias) if needed else nullcontext():
+        with durable_transaction(self.alias) if needed else nullcontext():
             dialect.take_write_lock(self.execute)
             yield self.execute
 
@@ -148,8 +168,25 @@ class _Announcement:
             self._link.engine.announce(self._committed, self._link.execute)
 
 
-def atomic_on(alias: str) -> Atomic:
-    return Atomic(connections[alias], executing(alias), _finish_in_this_transaction)
+def migrate_command() -> str:
+    alias = saga_alias()
+    return "manage.py migrate" + ("" if alias == DEFAULT_DB_ALIAS else f" --database {alias}")
+
+
+@contextmanager
+def durable_transaction(alias: str) -> Iterator[None]:
+    """On PostgreSQL our statements see to that themselves."""
+    if (connection := connections[alias]).vendor == "sqlite":
+        connection.ensure_connection()
+        sync_fully(connection.connection)
+    with transaction.atomic(alias):
+        yield
+
+
+def atomic_on(alias: str, schema: str | None = None) -> Atomic:
+    watch_open_connections()
+    connection, execute = connections[alias], executing(alias, schema)
+    return Atomic(connection, execute, connection.vendor, _finish_in_this_transaction)
 
 
 def _finish_in_this_transaction(awaitable: Awaitable[Any]) -> Any:

@@ -3,10 +3,12 @@
 from contextlib import closing, suppress
 from typing import Any
 
+from django.db import migrations
 from django.db.migrations.loader import MigrationLoader
 from sqlalchemy import delete
 
 from sagas.contrib.django.connections import executing, saga_alias, url_of
+from sagas.contrib.django.framework import migrate_command
 from sagas.core.errors import ConfigurationError
 from sagas.runtime import installation
 from sagas.store import schema
@@ -14,24 +16,33 @@ from sagas.store.database import Database
 from sagas.store.tables import metadata
 
 
-def upgrade(apps: Any, schema_editor: Any) -> None:
+class Upgrade(migrations.RunPython):
     """For a migration that is not atomic, since Alembic works on a connection of its own."""
-    _upgrade(schema_editor.connection.alias)
+
+    def __init__(self) -> None:
+        super().__init__(self.noop, self.noop)
+
+    def database_forwards(self, app_label: str, schema_editor: Any, *_: Any, **__: Any) -> None:
+        """Asks no router: the tables belong where the runs are kept."""
+        _upgrade(schema_editor.connection.alias)
 
 
 def after_migrate_or_flush(using: str, **details: Any) -> None:
     if MigrationLoader.migrations_module("sagas")[0] is None:  # switched off, as tests often do
         _upgrade(using)
+    elif "plan" in details:  # ours count as applied even if the runs were kept elsewhere then
+        _upgrade(using, only_if_missing=True)
     # A TransactionTestCase ends with a flush, which knows only the tables of models.
     if "plan" not in details and using == saga_alias() and _under_test():
         for table in metadata.sorted_tables:
             executing(using)(delete(table), {})
 
 
-def _upgrade(alias: str) -> None:
+def _upgrade(alias: str, only_if_missing: bool = False) -> None:
     if alias == saga_alias():
         with closing(Database(url_of(alias))) as database:
-            schema.migrate(database, "manage.py migrate")
+            if not (only_if_missing and schema.exists(database)):
+                schema.migrate(database, migrate_command())
 
 
 def _under_test() -> bool:

@@ -12,19 +12,18 @@ from sqlalchemy import Engine
 from sagas.core.errors import ConfigurationError
 from sagas.core.events import Answer, Outcome
 from sagas.definition.calls import Call
-from sagas.runtime.framework import Atomic, RollBack, in_session
+from sagas.runtime.framework import EFFECTS, Atomic, RollBack, in_session
 from sagas.runtime.joining import autocommits
 from sagas.runtime.remote.envelopes import Grant
+from sagas.store.autogenerate import hide_our_tables
 from sagas.store.barrier import BarrierRows, Kept
 from sagas.store.dialects import DIALECTS
 
-_EFFECTS = (Outcome.DONE, Outcome.ACCEPTED)
 _BLOCKED = Kept(Answer(Outcome.REJECTED, "its compensation came first"), None)
 
 
 @dataclass(frozen=True)
 class Transaction:
-    dialect: str
     atomic: Atomic
     savepoint: Callable[[], AbstractContextManager[Any]]
 
@@ -41,7 +40,7 @@ class BaseBarrier(ABC):
             execute = transaction.atomic.execute
             if grant.undoes_guarded:
                 action = rows.lock(execute, grant.action_key)
-                if not (action and action.answer.outcome in _EFFECTS):
+                if not (action and action.answer.outcome in EFFECTS):
                     rows.keep(execute, grant.action_key, _BLOCKED)
                     return Answer(
                         Outcome.DONE, "its action had not run, and now never will", "null"
@@ -50,8 +49,8 @@ class BaseBarrier(ABC):
             if kept and _stands(kept, grant):
                 return kept.answer
             with suppress(RollBack), transaction.savepoint():
-                answer = call(transaction.atomic.finish, transaction.atomic.connection)
-                if answer.outcome not in _EFFECTS:
+                answer = transaction.atomic.call(call)
+                if answer.outcome not in EFFECTS:
                     raise RollBack
             if answer.outcome in (Outcome.UNKNOWN, Outcome.NOT_DONE):  # its writes are gone
                 answer = replace(answer, outcome=Outcome.TRY_AGAIN)
@@ -60,9 +59,9 @@ class BaseBarrier(ABC):
 
     def _create_table(self) -> BarrierRows:
         with self._transaction() as transaction:
-            if transaction.dialect not in DIALECTS:
+            if transaction.atomic.vendor not in DIALECTS:
                 raise ConfigurationError("a barrier needs PostgreSQL or SQLite")
-            rows = BarrierRows(DIALECTS[transaction.dialect])
+            rows = BarrierRows(DIALECTS[transaction.atomic.vendor])
             rows.create(transaction.atomic.execute)
         return rows
 
@@ -76,13 +75,14 @@ class Barrier(BaseBarrier):
         if not isinstance(bind, Engine | scoped_session):
             raise ConfigurationError(f"Barrier takes an Engine or a scoped_session, not {bind!r}")
         self._session = sessionmaker(bind) if isinstance(bind, Engine) else bind
+        hide_our_tables()
 
     @contextmanager
     def _transaction(self) -> Iterator[Transaction]:
         with closing(self._session()) as session, in_session(session) as atomic:
             if autocommits(atomic.connection):
                 raise ConfigurationError("a barrier cannot use an AUTOCOMMIT engine")
-            yield Transaction(atomic.connection.dialect.name, atomic, partial(_savepoint, session))
+            yield Transaction(atomic, partial(_savepoint, session))
 
 
 @contextmanager
@@ -93,6 +93,6 @@ def _savepoint(session: Any) -> Iterator[None]:
 
 
 def _stands(kept: Kept, grant: Grant) -> bool:
-    if kept.attempt is None or kept.answer.outcome in _EFFECTS or grant.attempt <= kept.attempt:
+    if kept.attempt is None or kept.answer.outcome in EFFECTS or grant.attempt <= kept.attempt:
         return True
     return kept.answer.outcome is Outcome.REJECTED and kept.attempt > grant.renewed

@@ -119,7 +119,7 @@ def _call(
     if monotonic() >= deadline:
         return Answer(Outcome.HANDED_BACK)
     try:
-        return barrier.run(call, grant) if barrier else call(framework.finish)
+        return barrier.run(call, grant) if barrier else framework.call(call, framework.finish)
     except Exception as error:
         log_error(f"run={to.run_id} step={to.operation} could not commit", error)
         return Answer(Outcome.UNKNOWN, clipped(describe(error)))

@@ -22,4 +22,14 @@ else:
 DATABASES = {"default": {**database, "NAME": url.database}}
 globals().update({f"CELERY_{name.upper()}": value for name, value in config.items()})
 
+
+class OnlyTheBank:
+    def allow_migrate(self, db, app_label, **_):
+        return app_label == "bank" or db == "default"
+
+
+if other := os.environ.get("TEST_OTHER_DATABASE"):  # then the runs are not in the default one
+    DATABASES = {"runs": DATABASES["default"], "default": {**database, "NAME": other}}
+    SAGAS_DATABASE, DATABASE_ROUTERS = "runs", [OnlyTheBank()]
+
 exec(os.environ.get("TEST_SETTINGS", ""))

@@ -8,7 +8,7 @@ class Migration(migrations.Migration):
 
     atomic = False
     operations = (
-        migrations.RunPython(schema.upgrade, migrations.RunPython.noop),
+        schema.Upgrade(),
         migrations.CreateModel(
             "Run",
             fields=[("id", models.TextField(primary_key=True))],
@@ -17,6 +17,9 @@ class Migration(migrations.Migration):
                 "db_table": "sagas_runs",
                 "default_permissions": ("view",),
                 "permissions": (("repair_run", "Can repair run"),),
+                "base_manager_name": "for_fixtures",
+                "default_manager_name": "for_fixtures",
             },
+            managers=[("for_fixtures", models.Manager())],
         ),
     )

@@ -1,0 +1,97 @@
+"""Fails a request, command or task that ends well while a start of its own is not committed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flask import appcontext_tearing_down, g, request_finished
+from sqlalchemy import event
+from sqlalchemy.orm import Session, SessionTransaction
+
+from sagas.core.errors import SagaError
+from sagas.runtime.links import Committed
+
+_WRITES = "_sagas_uncommitted"
+
+
+@dataclass
+class _Write:
+    saga: str
+    within: list[SessionTransaction]  # its savepoints, and the transaction around them
+    is_promised: bool = False  # by a response that a later rollback cannot change
+
+
+@dataclass
+class _Writes:
+    """Those of one app context. Closing the session settles none of them."""
+
+    unsettled: list[_Write] = field(default_factory=list)
+
+    def committed(self, session: Session) -> None:
+        if not session.in_nested_transaction():
+            ended = session.get_transaction()
+            self.unsettled = [each for each in self.unsettled if ended not in each.within]
+
+    def rolled_back(self, session: Session) -> None:
+        ended = _innermost(session)
+        self.unsettled = [
+            each for each in self.unsettled if each.is_promised or ended not in each.within
+        ]
+
+
+def note(session: Session, written: Sequence[Committed]) -> None:
+    writes = g.setdefault(_WRITES, _Writes())
+    for name, listener in (
+        ("after_commit", writes.committed),
+        ("after_rollback", writes.rolled_back),
+    ):
+        if not event.contains(session, name, listener):
+            event.listen(session, name, listener)
+    within, transaction = [], _innermost(session)
+    while transaction:
+        within.append(transaction)
+        transaction = transaction.parent
+    sagas = {each.run.plan.saga for each in written if each.effects}
+    writes.unsettled += [_Write(saga, within) for saga in sagas]
+
+
+def check() -> None:
+    if sagas := ", ".join(sorted({each.saga for each in _unsettled()})):
+        raise SagaError(
+            f"a start or an event of {sagas} was never committed, so it has not happened; call "
+            "db.session.commit() after it, or db.session.rollback() if that is what you mean"
+        )
+
+
+def exist() -> bool:
+    return bool(_unsettled())
+
+
+def forget() -> None:
+    g.pop(_WRITES, None)
+
+
+def _unsettled() -> list[_Write]:
+    return g.get(_WRITES).unsettled if _WRITES in g else []
+
+
+def _innermost(session: Session) -> SessionTransaction | None:
+    return session.get_nested_transaction() or session.get_transaction()
+
+
+def _note_response(_: object, response: Any, **__: Any) -> None:
+    if response.status_code >= 400:
+        forget()
+    for each in _unsettled():
+        each.is_promised = True
+
+
+def _check_at_the_end(_: object, exc: BaseException | None = None, **__: Any) -> None:
+    """After every teardown function, any of which may commit. No response has been sent yet."""
+    exit_code = exc.code if isinstance(exc, SystemExit) else getattr(exc, "exit_code", exc)
+    if not exit_code:
+        check()
+
+
+request_finished.connect(_note_response)
+appcontext_tearing_down.connect(_check_at_the_end)
