@@ -3,7 +3,7 @@
 import django
 import pytest
 from django.core.management import call_command
-from django.db import connection
+from django.db import connection, transaction
 
 django.setup()
 
@@ -16,8 +16,11 @@ def test_dump_flush_and_load(tmp_path, options):
     entry = enter()
     call_command("dumpdata", *options, output=(dump := str(tmp_path / "dump.json")))
     call_command("flush", interactive=False)
-    call_command("loaddata", dump)
-    assert Entry.objects.filter(pk=entry.pk).exists()
+    with transaction.atomic():
+        on_default(None, "DELETE FROM sagas_runs")  # as in a new database
+        call_command("loaddata", dump)
+        assert Entry.objects.filter(pk=entry.pk).exists()
+        transaction.set_rollback(True)
 
 
 def test_the_test_runners_copy():
