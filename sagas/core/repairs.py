@@ -107,7 +107,7 @@ def resolve(draft: Draft, event: Resolve) -> None:
     if not cause and not (operation.phase is not Phase.DONE and unanswered):
         raise Refused(f"{name} is {operation.phase}; only a parked or unknown one can be resolved")
     not_done, latest = answer.outcome is Outcome.NOT_DONE, len(operation.attempts)
-    if not_done and event.attempt is None and operation.had_not_done:
+    if answer.outcome is not Outcome.DONE and event.attempt is None and operation.had_not_done:
         raise Refused(
             f"{name} may have been sent again since you looked, so this must name its attempt. "
             f"Check attempt {latest} with the provider, then pass attempt={latest} "

@@ -8,12 +8,14 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import Connection, event
 from sqlalchemy import Engine as Bind
 
+from sagas.core.errors import SagaError
 from sagas.runtime.engine import Engine
 from sagas.runtime.links import Committed, Link
 from sagas.store.database import Database, Execute, executing
 
 OnWrite = Callable[[Sequence[Committed]], None]
 
+_IN_ERROR = 3  # libpq's PQTRANS_INERROR
 _checked: WeakKeyDictionary[Bind, Database] = WeakKeyDictionary()
 _uncommitted: WeakKeyDictionary[Connection, list[Committed]] = WeakKeyDictionary()
 
@@ -25,7 +27,23 @@ def join(engine: Engine, given: Any, on_write: OnWrite = lambda _: None) -> Link
     engine.check_schema()
     if not is_saga_database(engine, connection):
         raise engine.database.not_same()
-    return Link(engine) if autocommits(connection) else _Joined(engine, connection, on_write)
+    if not autocommits(connection):
+        return _Joined(engine, connection, on_write)
+    if given is not connection and not getattr(given, "_flushing", False):
+        given.flush()  # our write commits at once, and must not overtake the session's rows
+    return Link(engine)
+
+
+def is_aborted(raw: Any) -> bool:
+    """Of a driver's connection. PostgreSQL then answers a commit by rolling back in silence."""
+    return getattr(getattr(raw, "info", None), "transaction_status", None) == _IN_ERROR
+
+
+def lost_to_an_error() -> SagaError:
+    return SagaError(
+        "a database error was caught inside this transaction, which has therefore been rolled "
+        "back, with the runs that it started or changed; put what may fail in a savepoint"
+    )
 
 
 def autocommits(connection: Connection) -> bool:
@@ -80,4 +98,7 @@ class _Joined(Link):
 
 def _on_commit(engine: Engine, connection: Connection) -> None:
     committed, _uncommitted[connection] = _uncommitted[connection], []
+    if committed and is_aborted(connection.connection.dbapi_connection):
+        connection.connection.rollback()  # after a failed commit, SQLAlchemy does not
+        raise lost_to_an_error()
     engine.awaiting_commit.add(committed)

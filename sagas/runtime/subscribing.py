@@ -63,8 +63,12 @@ def _revised(
         label = f"{flow.name}.{name}"
         removal = engine.command(f"subscribers {flow.name} --remove {name}")
         if name in ours:
-            if _event(ours[name]) != _event(other):
-                logger.warning("%s replaces a subscriber of that name to %s", label, _event(other))
+            if (here := _whose(ours[name])) != (there := _whose(other)):
+                raise DefinitionError(
+                    f"{label} is recorded for {there}, and this worker would replace it with the "
+                    f"one of {here}. If they are two services, give this one another name=. If it "
+                    f"has moved, stop starting runs, run `{removal}`, and start this worker again"
+                )
         elif any(_withdraws(owner, other) for owner in owners):
             logger.info("%s is no longer a subscriber of new runs", label)
         elif renamed := next(_look_alikes(other, newcomers), None):
@@ -102,9 +106,11 @@ def _look_alikes(other: Registration, own: Sequence[Registration]) -> Iterator[s
                 yield each.name
 
 
-def _event(registration: Registration) -> str | None:
+def _whose(registration: Registration) -> str:
+    """All that can tell two subscribers of one name apart."""
     step = registration.subscription.step
-    return step.on if step else None
+    event = f" on {step.on}" if step else ""
+    return f"the app, module and queue `{registration.owner.place}`{event}"
 
 
 def _own(engine: "Engine", flow: Choreography) -> dict[Owner, list[Registration]]:

@@ -81,3 +81,24 @@ def test_a_run_never_has_both_names_of_a_renamed_subscriber(cluster, upgraded):
     assert of_a_new_run(cluster, deploy(cluster, **new)) == {"collect"}
     assert of_a_new_run(cluster, code(cluster, **old)) == {"collect"}
     assert of_a_new_run(cluster, deploy(cluster, **old)) == {"charge"}
+
+
+@pytest.mark.parametrize("other", ["app", "module", "queue", "event"])
+def test_a_name_that_another_service_has_is_refused(cluster, monkeypatch, other):
+    deploy(cluster, notify=tell)
+    subscriptions = cluster.engine.store.subscriptions
+    recorded = subscriptions.of("shared")
+    flow = code(cluster)
+    if other == "app":
+        monkeypatch.setattr(cluster.engine.app, "main", "mail")
+    options = {"queue": "mail"} if other == "queue" else {}
+    step = flow.subscribe(Paid if other == "event" else Placed, name="notify", **options)(tell)
+    if other == "module":
+        step.module = "mail"
+    both = f"{recorded[0].owner.place}` on Placed, .*(mail|Paid).*--remove notify"
+    with pytest.raises(sagas.DefinitionError, match=both):
+        subscribing.register(cluster.engine)
+    assert subscriptions.of("shared") == recorded
+    subscriptions.remove("shared", "notify")
+    subscribing.register(cluster.engine)
+    assert len(subscriptions.of("shared")) == 1

@@ -41,10 +41,11 @@ def test_an_answer_is_taken_only_for_the_latest_attempt(answer):
     assert not d.run.holds
 
 
-def test_a_second_not_done_must_name_its_attempt():
+@pytest.mark.parametrize("denial", [NOT_DONE, REJECTED])
+def test_a_denial_after_a_not_done_must_name_its_attempt(denial):
     d = parked_at_attempt_2()
     with pytest.raises(Refused, match=r"attempt=2 \(--attempt 2"):
-        d.resolve(NOT_DONE)
+        d.resolve(denial)
     d.resolve(DONE)
 
 

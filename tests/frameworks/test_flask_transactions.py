@@ -1,18 +1,22 @@
 """What commits with what under Flask, and on which connections."""
 
 import sqlite3
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 
 import psycopg2
 import pytest
 from flask_migrate import init, migrate
 from sqlalchemy import event, text
+from sqlalchemy.exc import DBAPIError
 
 import sagas
 from sagas.runtime import installation
 from tests.apps.factory import Archived, Entry, create_app, db
 from tests.apps.scripted import finish, through
 from tests.support import tenants
+from tests.support.waiting import until
+
+PUSHED = "tests.frameworks.pushed"
 
 
 @pytest.fixture
@@ -167,10 +171,90 @@ def test_nor_can_a_command_or_a_task(make_app):
     assert "never committed" in str(app.test_cli_runner().invoke(args="begin").exception)
     with pytest.raises(sagas.SagaError, match="never committed"), app.app_context():
         app.extensions["plain"].start({"key": "k"}, db.session)
+    with pytest.raises(sagas.SagaError, match="never committed"), app.app_context():
+        app.extensions["plain"].start({"key": "k"}, db.session.connection())
+    with app.app_context():
+        app.extensions["plain"].start({"key": "committed"}, connection := db.session.connection())
+        connection.commit()
     with app.app_context(), db.session.begin_nested() as savepoint:
         app.test_client().get("/")  # as a test does, in a context that outlives the request
         app.extensions["plain"].start({"key": "k"})
         savepoint.rollback()
+
+
+@pytest.mark.parametrize("database", ["postgresql"])
+def test_nor_under_an_app_context_that_is_never_popped(project, make_app):
+    app = make_app()
+    project.module = PUSHED
+    worker = project.worker(concurrency=1)
+    # What a task left open, the commit of the last one would keep.
+    for task, then in (
+        ("plain", ""),
+        ("plain", "raise"),
+        ("custom", ""),
+        ("custom", "commit"),
+        ("outer", "commit"),
+    ):
+        app.extensions["celery"].send_task(task, (f"{task} {then}", then))
+    until(lambda: "outer commit" in keys(project))
+    assert worker.output.count("raised unexpected: SagaError('a start or an event of plain") == 2
+    assert "never committed" in project.python(PUSHED, "script", "", fails=True)
+    project.python(PUSHED, "script commit", "commit")
+
+    @app.post("/<int:status>")
+    def view(status):
+        app.extensions["plain"].start({"key": "view"})
+        return "", status
+
+    with app.app_context():
+        with pytest.raises(sagas.SagaError, match="never committed"):
+            app.test_client().post("/202")
+        assert app.test_client().post("/409").status_code == 409
+        db.session.commit()
+    assert keys(project) == {"custom commit", "outer commit", "script commit"}
+
+
+@pytest.mark.parametrize("database", ["postgresql"])
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_commit_fails_after_an_error_that_was_caught(project, make_app, driver):
+    url = project.config["saga_database_url"].replace("postgresql", f"postgresql+{driver}")
+    app = make_app(saga_database_url=url)
+    with app.app_context(), db.engine.connect() as connection:
+        for number, given in enumerate((db.session, connection)):
+            for around in (nullcontext, given.begin_nested):
+                assert app.extensions["plain"].start({"key": str(number)}, given).created
+                with suppress(DBAPIError), around():
+                    given.execute(text("SELECT 1 / 0"))
+                if around is nullcontext:
+                    with pytest.raises(sagas.SagaError, match="error was caught"):
+                        given.commit()
+                    given.rollback()
+            given.commit()
+    assert keys(project) == {"0", "1"}
+
+
+@pytest.mark.parametrize("database", ["postgresql"])
+def test_and_so_does_a_handler(project, make_app):
+    app = make_app()
+    project.module = PUSHED
+    project.worker(concurrency=1)
+    for failure in ("fail in sql", "fail in a flush"):
+        run = app.extensions["plain"].start({"key": failure, "lines": ["enter", "start", failure]})
+        until(lambda run=run: run.status().state == "manual_intervention")
+    assert len(keys(project)) == 2
+
+
+@pytest.mark.parametrize("database", ["postgresql"])
+def test_under_autocommit_a_start_keeps_the_sessions_rows(project, make_app):
+    project.config["flask"] = {"SQLALCHEMY_ENGINE_OPTIONS": {"isolation_level": "AUTOCOMMIT"}}
+    app = make_app()
+    with app.app_context():
+        db.session.add(Entry())
+        app.extensions["plain"].start({"key": "k"})
+        assert project.sql("SELECT count(*) FROM entry") == [(1,)]
+    project.worker(concurrency=1)
+    assert finish(app.extensions["plain"], "enter", "start", "archive").state == "completed"
+    assert rows(app) == (2, 1)
 
 
 @pytest.mark.parametrize("database", ["postgresql"])

@@ -8,9 +8,11 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
 from sqlalchemy import make_url
 
+from sagas.contrib.django import transactions
 from sagas.contrib.django.confinement import watch_open_connections
 from sagas.contrib.django.connections import ALIAS_SETTING, executing, saga_alias, url_of
 from sagas.core.errors import ConfigurationError
+from sagas.runtime.confinement import atomic_connection
 from sagas.runtime.engine import Engine
 from sagas.runtime.framework import Atomic, Framework
 from sagas.runtime.links import Committed, Link
@@ -68,11 +70,14 @@ class Django(Framework):
         return link
 
     def link_for_start(self, engine: Engine) -> Link:
-        link = self.link(engine)
-        if connections[DEFAULT_DB_ALIAS].in_atomic_block and not link.in_transaction:
+        link, alias = self.link(engine), saga_alias()
+        ours, default = connections[alias], connections[DEFAULT_DB_ALIAS]
+        commits_first = transactions.began(default) < transactions.began(ours)
+        if commits_first and atomic_connection() is not ours:  # which lets `default` only read
             raise ConfigurationError(
                 f"the open transaction is on another database than {ALIAS_SETTING}, so a "
-                "rollback would not undo the start; start the run in transaction.on_commit"
+                "rollback would not undo the start; start the run once that has committed, as in "
+                f"transaction.on_commit, or make atomic(using={alias!r}) the outermost block"
             )
         return link
 
@@ -154,11 +159,13 @@ class _DjangoLink(Link):
             yield self.execute
 
     def after_commit(self, committed: Sequence[Committed]) -> None:
+        if committed and self.in_transaction:
+            transactions.guard(connections[self.alias])
         if committed and self.hears_of_commit:
             transaction.on_commit(_Announcement(self, committed), using=self.alias)
 
 
-class _Announcement:
+class _Announcement(transactions.Written):
     def __init__(self, link: Link, committed: Sequence[Committed]) -> None:
         self._link, self._committed = link, committed
         self.run_ids = {each.run.id for each in committed}

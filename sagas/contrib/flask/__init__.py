@@ -8,6 +8,7 @@ from werkzeug.wrappers import Response
 
 from sagas.console.cli import hosted
 from sagas.console.web.access import Access
+from sagas.contrib.flask import lasting
 from sagas.contrib.flask.framework import FlaskFramework
 from sagas.core.errors import ConfigurationError
 from sagas.runtime import installation
@@ -36,6 +37,7 @@ class Sagas:
                 'app.extensions["celery"] first'
             ) from None
         engine.framework = FlaskFramework(app)
+        lasting.watch()
         hide_our_tables()
         app.extensions["sagas"] = self
         app.cli.add_command(hosted())

@@ -9,6 +9,7 @@ from typing import Any
 
 from celery import signals
 from flask import Flask, current_app, has_app_context
+from sqlalchemy import Connection
 from sqlalchemy import Engine as Bind
 from sqlalchemy.orm import Session, SessionTransactionOrigin
 
@@ -24,6 +25,7 @@ from sagas.runtime.links import Link
 from sagas.store.connecting import Connecting, same_address
 
 _LIBPQ_OR_SQLITE = ("psycopg", "psycopg2", "pysqlite")
+_JOINED = "sagas_joined"  # in a session's info: the last transaction that we joined
 _in_handler = ContextVar("sagas_in_flask_handler", default=False)
 
 
@@ -79,9 +81,11 @@ class FlaskFramework(Framework):
 
     def join(self, engine: Engine, connection: object) -> Link:
         session = _current_session()
-        if session and connection in (session, current_app.extensions["sqlalchemy"].session):
-            return joining.join(engine, session, partial(uncommitted.note, session))
-        return super().join(engine, connection)
+        if not (session and _stands_for(session, connection)):
+            return super().join(engine, connection)
+        link = joining.join(engine, session, partial(uncommitted.note, session, connection))
+        session.info[_JOINED] = session.get_transaction()
+        return link
 
     @contextmanager
     def around_handler(self) -> Iterator[None]:
@@ -100,7 +104,7 @@ class FlaskFramework(Framework):
     def call(self, call: Call, finish: Callable[[Awaitable[Any]], Any]) -> Answer:
         """A start that has joined the handler's writes commits with them, at the latest here."""
         answer = call(finish)
-        if answer.outcome in EFFECTS and uncommitted.exist():
+        if answer.outcome in EFFECTS and (uncommitted.exist() or _is_joined()):
             try:
                 self._db.session.commit()
                 uncommitted.check()
@@ -138,6 +142,23 @@ class FlaskFramework(Framework):
 def _current_session() -> Session | None:
     db = current_app.extensions.get("sqlalchemy") if has_app_context() else None
     return db.session() if db else None
+
+
+def _stands_for(session: Session, given: object) -> bool:
+    if not isinstance(given, Connection):
+        return given in (session, current_app.extensions["sqlalchemy"].session)
+    if given is confinement.atomic_connection():  # which is not the caller's to commit
+        return False
+    is_on_its_bind = session.in_transaction() and given.engine is session.get_bind()
+    return is_on_its_bind and given is session.connection()
+
+
+def _is_joined() -> bool:
+    """Also by a start that left nothing to commit: a duplicate, or one under AUTOCOMMIT."""
+    session = _current_session()
+    if session is None or not session.in_transaction():
+        return False
+    return session.info.get(_JOINED) is session.get_transaction()
 
 
 def _has_writes_beside_the_runs(engine: Engine, session: Session) -> bool:

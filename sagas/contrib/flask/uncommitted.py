@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from flask import appcontext_tearing_down, g, request_finished
-from sqlalchemy import event
-from sqlalchemy.orm import Session, SessionTransaction
+from flask import appcontext_tearing_down, g, has_app_context, request_finished
+from sqlalchemy import Connection, event
+from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
 from sagas.core.errors import SagaError
 from sagas.runtime.links import Committed
@@ -19,6 +19,7 @@ class _Write:
     saga: str
     within: list[SessionTransaction]  # its savepoints, and the transaction around them
     is_promised: bool = False  # by a response that a later rollback cannot change
+    is_excused: bool = False  # by a response that tells of a failure
 
 
 @dataclass
@@ -29,21 +30,30 @@ class _Writes:
 
     def committed(self, session: Session) -> None:
         if not session.in_nested_transaction():
-            ended = session.get_transaction()
-            self.unsettled = [each for each in self.unsettled if ended not in each.within]
+            self.settle(session.get_transaction())
+
+    def settle(self, ended: SessionTransaction | None) -> None:
+        self.unsettled = [each for each in self.unsettled if ended not in each.within]
 
     def rolled_back(self, session: Session) -> None:
+        # A flush that fails rolls back too. Outside a block, only `rollback()` accepts that.
         ended = _innermost(session)
+        if ended and ended.origin is not SessionTransactionOrigin.AUTOBEGIN:
+            self.given_up(session, ended)
+
+    def given_up(self, _: Session, ended: SessionTransaction) -> None:
         self.unsettled = [
             each for each in self.unsettled if each.is_promised or ended not in each.within
         ]
 
 
-def note(session: Session, written: Sequence[Committed]) -> None:
+def note(session: Session, given: object, written: Sequence[Committed]) -> None:
+    """`given` is what the caller named: the session, or its connection."""
     writes = g.setdefault(_WRITES, _Writes())
     for name, listener in (
         ("after_commit", writes.committed),
         ("after_rollback", writes.rolled_back),
+        ("after_soft_rollback", writes.given_up),
     ):
         if not event.contains(session, name, listener):
             event.listen(session, name, listener)
@@ -51,12 +61,14 @@ def note(session: Session, written: Sequence[Committed]) -> None:
     while transaction:
         within.append(transaction)
         transaction = transaction.parent
+    if isinstance(given, Connection):  # a commit there goes past the session
+        event.listen(given, "commit", lambda _: writes.settle(within[-1]))
     sagas = {each.run.plan.saga for each in written if each.effects}
     writes.unsettled += [_Write(saga, within) for saga in sagas]
 
 
 def check() -> None:
-    if sagas := ", ".join(sorted({each.saga for each in _unsettled()})):
+    if sagas := ", ".join(sorted({each.saga for each in _unsettled() if not each.is_excused})):
         raise SagaError(
             f"a start or an event of {sagas} was never committed, so it has not happened; call "
             "db.session.commit() after it, or db.session.rollback() if that is what you mean"
@@ -67,12 +79,20 @@ def exist() -> bool:
     return bool(_unsettled())
 
 
+def roll_back() -> None:
+    """Or the open transaction would block their keys, until some other work commits it."""
+    if writes := _unsettled():
+        forget()
+        for session in {each.within[0].session for each in writes}:
+            session.rollback()
+
+
 def forget() -> None:
     g.pop(_WRITES, None)
 
 
 def _unsettled() -> list[_Write]:
-    return g.get(_WRITES).unsettled if _WRITES in g else []
+    return g.get(_WRITES).unsettled if has_app_context() and _WRITES in g else []
 
 
 def _innermost(session: Session) -> SessionTransaction | None:
@@ -80,9 +100,8 @@ def _innermost(session: Session) -> SessionTransaction | None:
 
 
 def _note_response(_: object, response: Any, **__: Any) -> None:
-    if response.status_code >= 400:
-        forget()
     for each in _unsettled():
+        each.is_excused |= response.status_code >= 400
         each.is_promised = True
 
 

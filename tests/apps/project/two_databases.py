@@ -3,6 +3,9 @@
 import django
 import pytest
 from django.db import connection, transaction
+from django.test import TestCase
+
+import sagas
 
 django.setup()
 
@@ -47,6 +50,43 @@ def test_reads_go_on_and_writes_after_the_commit():
     assert finish(script, *reads).result("act") == "1"
     assert entries() == [1, 1]
     assert Run.objects.exists()
+
+
+def is_refused():
+    with pytest.raises(sagas.ConfigurationError, match="would not undo the start"):
+        script.start({"key": "refused"})
+
+
+def test_a_start_needs_the_outermost_transaction():
+    with transaction.atomic():
+        is_refused()
+        with transaction.atomic("runs"):
+            is_refused()
+    with transaction.atomic("runs"), transaction.atomic():
+        assert script.start({"key": "outermost"}).created
+
+
+def test_a_start_is_refused_while_default_does_not_autocommit():
+    transaction.set_autocommit(False)
+    try:
+        is_refused()
+        with transaction.atomic("runs"):
+            is_refused()
+    finally:
+        transaction.set_autocommit(True)
+
+
+def test_the_transactions_of_a_test_case_do_not_count():
+    class Both(TestCase):
+        databases = ("default", "runs")
+
+    atomics = Both._enter_atomics()
+    try:
+        assert script.start({"key": "in a test"}).created
+        with transaction.atomic():
+            is_refused()
+    finally:
+        Both._rollback_atomics(atomics)
 
 
 def test_the_test_kit_keeps_the_rule_inside_a_tests_transaction(sandbox):

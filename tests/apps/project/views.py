@@ -2,10 +2,11 @@
 
 import asyncio
 import os
+from contextlib import nullcontext, suppress
 
 import django
 import pytest
-from django.db import connection, transaction
+from django.db import DatabaseError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 import sagas
@@ -70,6 +71,46 @@ def test_a_start_without_autocommit_waits_for_the_commit():
         transaction.set_autocommit(True)
     assert run.wait(60).state == "completed"
     assert not exists("manual-lost")
+
+
+def fail_in_the_orm():
+    with suppress(DatabaseError):
+        Entry.objects.create(order_id="null", cents=None)
+
+
+def fail_in_sql():
+    with suppress(DatabaseError), connection.cursor() as cursor:
+        cursor.execute("SELECT 1 / 0")
+
+
+@pytest.mark.parametrize("around", [nullcontext, transaction.atomic])
+@pytest.mark.parametrize("fail", [fail_in_the_orm, fail_in_sql])
+def test_a_start_is_not_lost_in_silence_to_an_error_that_was_caught(fail, around):
+    if fail is fail_in_sql and connection.vendor == "sqlite":
+        pytest.skip("the transaction goes on")
+    loud = pytest.raises((sagas.SagaError, DatabaseError), match=r"was caught|is aborted")
+    with around(), loud, transaction.atomic():
+        book.start({"order_id": "caught"})
+        fail()
+    assert not exists("caught")
+    with transaction.atomic():
+        run = book.start({"order_id": f"{fail.__name__} {around.__name__}"})
+        with transaction.atomic():
+            fail_in_the_orm()
+    assert run.wait(60).state == "completed"
+
+
+@pytest.mark.skipif(connection.vendor == "sqlite", reason="the transaction goes on")
+def test_nor_without_autocommit():
+    transaction.set_autocommit(False)
+    with transaction.atomic():
+        book.start({"order_id": "caught"})
+    transaction.rollback()
+    book.start({"order_id": "caught"})
+    fail_in_sql()
+    with pytest.raises(sagas.SagaError, match="was caught"):
+        transaction.commit()
+    transaction.set_autocommit(True)
 
 
 def test_a_cancel_is_rolled_back_with_its_transaction():
