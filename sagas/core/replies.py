@@ -43,11 +43,26 @@ def give_up_claim(draft: Draft, name: str, token: str) -> None:
 def _may_be_news(draft: Draft, operation: Operation, answer: Answer, key: int) -> bool:
     disputed = operation.hold and operation.hold.cause is Cause.DISPUTED
     success = answer.outcome is Outcome.DONE
-    return success and not disputed and _may_have_two_effects(draft, operation, key)
+    # After a handler's own "no effect", a reply that looks like a repeat is taken for one.
+    on_hearsay = any(
+        each.standing is Standing.JUDGED or each.answered for each in _written_off(operation)
+    )
+    return success and not disputed and on_hearsay and _may_have_two_effects(draft, operation, key)
 
 
 def _may_have_two_effects(draft: Draft, operation: Operation, key: int) -> bool:
-    return bool(operation.having(Standing.JUDGED)) and operation.key_expiry(key) <= draft.now
+    return bool(_written_off(operation)) and operation.key_expiry(key) <= draft.now
+
+
+def _written_off(operation: Operation) -> list[Attempt]:
+    """The attempts that a second success would show to have had an effect after all."""
+    resent = [
+        each
+        for each in operation.attempts[:-1]
+        # A barrier lets one attempt through, unless its answer was left to a reply.
+        if each.standing is Standing.NO_EFFECT and (each.accepted or not each.guarded)
+    ]
+    return operation.having(Standing.JUDGED) + resent
 
 
 def _confirmed(

@@ -110,3 +110,24 @@ def test_a_second_success_without_an_id_is_a_repeat_only_after_one_attempt(sandb
     key = run.status().steps["book"].idempotency_key
     assert [sagas.reply(key, Done(), **id) for _ in "123"] == [True, attempts > 1, False]
     assert [each.cause for each in run.status().parked] == ["disputed"] * (attempts - 1)
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+@pytest.mark.parametrize("denied_by", ["reply", "handler", None])
+@pytest.mark.parametrize("ids", ["12", "11", [None, None]])
+def test_two_successes_after_a_resend_are_disputed(sandbox, idempotent, denied_by, ids):
+    saga, said = Saga("trip", input=Trip, key="ref"), [NotDone()] * (denied_by == "handler")
+    saga.step(name="book", idempotent=idempotent)(
+        lambda: said.pop() if said else sagas.Accepted(within=600)
+    )
+    run = saga.start({"ref": "a"})
+    sandbox.advance(5)
+    key = run.status().steps["book"].idempotency_key
+    if denied_by == "reply":
+        sagas.reply(key, NotDone(), id="0")
+    sandbox.advance(30)
+    for id in ids:
+        sagas.reply(key, Done(), id=id)
+    may_be_two = denied_by if ids == "12" else ids != "11" and denied_by == "reply"
+    expected = ["disputed"] if may_be_two and not idempotent else []
+    assert [each.cause for each in run.status().parked] == expected
