@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from sagas.core.errors import InvalidInput
+from sagas.definition.json_numbers import json_float
 from sagas.definition.limits import MAX_DEPTH
 
 # Indentation and escapes make a text larger than its value, which has the real limit.
@@ -41,7 +42,7 @@ def json_value(text: str | bytes, label: str) -> Any:
         return dict(pairs)
 
     try:
-        return json.loads(text, object_pairs_hook=without_repeats)
+        return json.loads(text, object_pairs_hook=without_repeats, parse_float=json_float)
     except json.JSONDecodeError as error:
         raise InvalidInput(f"{label} is not valid JSON: {error}") from None
     except UnicodeDecodeError:

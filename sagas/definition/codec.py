@@ -13,9 +13,10 @@ from sagas.core.cached import cached_property
 from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.definition.equality import descendants, parts
 from sagas.definition.forms import MISFITS, Form, UnknownClass, form_of
+from sagas.definition.json_numbers import check_not_rounded, with_exact_decimals
 from sagas.definition.limits import check_shape, check_size
 from sagas.definition.marks import UNSET, unmarked
-from sagas.definition.records import field_schemas
+from sagas.definition.records import field_schemas, lost_attributes
 from sagas.definition.schemas import RECORDS, Schema, joined, resolved
 from sagas.definition.secrets import MARKER, Keyring
 from sagas.definition.stored_schema import bare, field_names, unstorable_part
@@ -84,9 +85,15 @@ class Codec:
             check_shape(value.value, storage.max_bytes, self.label)
             return self.checked(self._constraints.validate_python, value.value)
         check_shape(value, storage.max_bytes, self.label)
-        if as_json:
-            return self.checked(self._adapter.validate_json, json.dumps(value))
-        return self.parse(value)
+        if not as_json:
+            return self.parse(value)
+        read = self._adapter.validate_json
+        text = (
+            with_exact_decimals(value, read) if "decimal" in self.form.kinds else json.dumps(value)
+        )
+        valid = self.checked(read, text)
+        check_not_rounded(value, valid, self.label)
+        return valid
 
     def parse(self, value: object) -> Any:
         return self.checked(self._validator.validate_python, value)
@@ -97,10 +104,7 @@ class Codec:
         except ValueError:
             text = b""
         if not text or (UNSET.encode() in text and self._holds_marks(self.form, value)):
-            raise InvalidInput(
-                f"{self.label} cannot be stored, because {self._culprits(value)} would not read "
-                "back equal; annotate its exact type, or use plain JSON"
-            )
+            raise InvalidInput(f"{self.label} cannot be stored, because {self._obstacle(value)}")
         if len(text) > storage.max_bytes:  # our own marks do not count
             check_size(len(to_json(unmarked(from_json(text)))), storage.max_bytes, self.label)
         if text.isascii() and MARKER.encode() not in text:
@@ -149,6 +153,17 @@ class Codec:
     def _holds_marks(form: Form, value: object) -> bool:
         return not form.kinds.isdisjoint(_UNTYPED) and any(
             isinstance(each, dict) and UNSET in each for each in descendants(value)
+        )
+
+    def _obstacle(self, value: object) -> str:
+        if lost := {name: 1 for each in descendants(value) for name in lost_attributes(each)}:
+            return (
+                f"only fields are kept, and {', '.join(list(lost)[:MAX_PROBLEMS])} would be lost; "
+                "make it a field, or derive it from the fields in model_post_init or __post_init__"
+            )
+        return (
+            f"{self._culprits(value)} would not read back equal; annotate its exact type, or use "
+            "plain JSON"
         )
 
     def _culprits(self, value: object) -> str:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time
 from decimal import Decimal
 from enum import Enum
 from functools import cached_property
@@ -53,7 +53,7 @@ def undeclared(value: object) -> dict[str, Any]:
     }
 
 
-def zone_of(moment: datetime) -> str | None:
+def zone_of(moment: datetime | time) -> str | None:
     """The IANA name, also for a zone of pytz or dateutil."""
     zone = moment.tzinfo
     name = getattr(zone, "key", None) or getattr(zone, "zone", None)
@@ -63,6 +63,8 @@ def zone_of(moment: datetime) -> str | None:
         with suppress(LookupError, ValueError, OSError):
             if moment.replace(tzinfo=ZoneInfo(name)).utcoffset() == moment.utcoffset():
                 return str(name)
+            if isinstance(moment, time):
+                return None
             if moment.astimezone(ZoneInfo(name)).utcoffset() == moment.utcoffset():
                 return str(name)  # pytz tells a repeated hour apart without `fold`
     return None
@@ -78,8 +80,8 @@ def reads_back(back: Any, value: Any, exactly: bool) -> bool:
         return isinstance(back, SECRETS) and reads_back(
             back.get_secret_value(), value.get_secret_value(), exactly
         )
-    if isinstance(value, datetime):
-        return isinstance(back, datetime) and _reading(back) == _reading(value)
+    if isinstance(value, datetime | time):
+        return isinstance(back, datetime | time) and _reading(back) == _reading(value)
     if isinstance(value, Set | Mapping):
         own = {each: each for each in back} if isinstance(back, Set | Mapping) else None
         if own is None or len(own) != len(value):
@@ -114,6 +116,8 @@ def canonical(value: object, path: str, ignored: Collection[str], secrets: bool)
         offset = value.utcoffset()
         since = value.replace(tzinfo=None) - datetime.min
         return f"at {since}" if offset is None else f"at {since - offset} {UTC}"
+    if isinstance(value, time):
+        return f"at {value.isoformat()} {zone_of(value)}"
     if isinstance(value, Set):
         return f"{{{','.join(sorted(canonical(each, path, (), secrets) for each in value))}}}"
     found = parts(value)
@@ -137,8 +141,8 @@ def is_default(value: object, field: Any) -> bool:
     return empty or (not field.is_required() and field.default == value)
 
 
-def _reading(moment: datetime) -> tuple[object, ...]:
-    return moment.replace(tzinfo=None), moment.utcoffset(), zone_of(moment)
+def _reading(moment: datetime | time) -> tuple[object, ...]:
+    return moment.replace(tzinfo=None), moment.tzinfo is None, moment.utcoffset(), zone_of(moment)
 
 
 def _kind(value: object) -> type:

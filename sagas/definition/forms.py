@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, time
 from enum import Enum
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -136,7 +136,7 @@ class Form:
     @cached_property
     def _needs_a_close_look(self) -> bool:
         """Elsewhere `==` is enough, and much quicker."""
-        overlooked = {"datetime", "dataclass", "function-plain", "definitions", *_UNIONS}
+        overlooked = {"datetime", "time", "dataclass", "function-plain", "definitions", *_UNIONS}
         return not self.kinds.isdisjoint(overlooked)
 
     @cached_property
@@ -174,7 +174,7 @@ class Form:
             yield f"class {type(value).__module__}.{type(value).__qualname__}"
         else:
             yield _PARTS
-        if kind == "datetime" and isinstance(value, datetime):
+        if kind in ("datetime", "time") and isinstance(value, datetime | time):
             yield f"zone {zone_of(value) or ''}".strip()
         elif kind == "list":
             yield from (word for word, each in _SEQUENCES.items() if isinstance(value, each))
@@ -203,6 +203,8 @@ class Form:
             return self._part(self._choices[word])
         if kind == "datetime" and word == "zone":
             return converted({"type": "str"}, lambda text: _in_zone(text, name), datetime.isoformat)
+        if kind == "time" and word == "zone":
+            return converted({"type": "str"}, lambda text: _time_in(text, name), time.isoformat)
         if kind == "list" and word in _SEQUENCES:
             return converted(self._parts_schema(), _SEQUENCES[word], list)
         if kind in _MAPPINGS and word == "pairs":
@@ -252,6 +254,11 @@ def _in_zone(text: str, name: str) -> datetime:
         if local.utcoffset() == moment.utcoffset():
             return local
     return moment.astimezone(ZoneInfo(name))  # the zone's rules have changed, and the instant stays
+
+
+def _time_in(text: str, zone: str) -> time:
+    clock = time.fromisoformat(text)
+    return clock.replace(tzinfo=ZoneInfo(zone)) if zone else clock
 
 
 def _subclass(base: type, name: str) -> type:

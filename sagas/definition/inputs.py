@@ -2,25 +2,24 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import date, datetime
 from enum import Enum
-from functools import cache
 from hashlib import sha256
-from typing import Any, cast
+from typing import Any
 from uuid import UUID
 
 from pydantic import BaseModel
-from pydantic.fields import FieldInfo
 from pydantic_core import SchemaValidator
 
 from sagas.core.errors import DefinitionError, InvalidInput, SagaError
 from sagas.definition.codec import Storage
-from sagas.definition.equality import PLAIN, canonical, is_default, parts
+from sagas.definition.equality import canonical, is_default, parts
 from sagas.definition.fields import Fields
+from sagas.definition.generated import generated_paths
 from sagas.definition.limits import check_shape
 from sagas.definition.marks import UNSET, unwrapped
 from sagas.definition.names import suggestion
@@ -30,6 +29,7 @@ from sagas.definition.validators import Applied, by_name, model_validators
 MAX_KEY_BYTES = 512
 PRUNED = "$sagas.pruned"
 _IGNORED = "$sagas.generated"  # beside digests of values; without it they are of their JSON
+_MADE = "$sagas.made"  # digests of the generated parts, for a repeat that sets one itself
 _UNPRINTABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
 
 
@@ -71,7 +71,7 @@ class InputModel(Fields):
             value = self.codec.validate(raw, storage, as_json)
         stored = self.codec.encode(value, storage)
         key = self.key_text(tuple(getattr(value, name) for name in self.key))
-        return ValidInput(key, value, stored, list(_generated(value, "")))
+        return ValidInput(key, value, stored, list(generated_paths(value, raw)))
 
     def wanted(self, offered: Collection[str]) -> list[str]:
         """The fields to fill in by name: the required ones, and any other that is on offer."""
@@ -120,8 +120,8 @@ class InputModel(Fields):
     def digests(self, stored: str, generated: Collection[str], keyring: Keyring) -> str:
         """What pruning leaves: enough to tell a repeated start from a different one."""
         with suppress(SagaError):
-            digests = _digests_of_values(self.codec.decode(stored, keyring), generated)
-            return json.dumps({PRUNED: digests, _IGNORED: list(generated)})
+            left = _digests(self.codec.decode(stored, keyring), generated, _value_text)
+            return json.dumps(left | {_IGNORED: list(generated)})
         return digests_of_json(stored, generated)
 
     def _extras(self, data: dict[str, Any]) -> dict[str, Any]:
@@ -165,29 +165,83 @@ class Assembler:
 
 def digests_of_json(stored: str = "{}", generated: Collection[str] = ()) -> str:
     """What pruning leaves in a process that cannot read the input as its types."""
-    made = {path.split("/")[1] for path in generated}
-    digests = {
-        name: _digest(json.dumps(value, sort_keys=True))
-        for name, value in masked(stored).items()
-        if name not in made
-    }
-    return json.dumps({PRUNED: digests})
+    data = masked(stored)
+    return json.dumps(_digests(data, _paths_in_json(data, generated), _json_text))
 
 
-def _digests_of_values(model: BaseModel, ignored: Collection[str]) -> dict[str, str]:
-    return {
-        name: _digest(canonical(value, f"/{name}", set(ignored), secrets=False))
-        for name, value in (parts(model) or {}).items()
+def _digests(
+    input: object, generated: Collection[str], text: Callable[[Any, str, set[str]], str]
+) -> dict[str, Any]:
+    """One for each field without its generated parts, and one for each of those parts."""
+    ignored = set(generated)
+    fields = {
+        name: _digest(text(value, f"/{name}", ignored))
+        for name, value in (parts(input) or {}).items()
         if f"/{name}" not in ignored
     }
+    made = {path: _digest(text(part, path, set())) for path, part in _parts_at(input, ignored)}
+    return {PRUNED: fields, _MADE: made} if made else {PRUNED: fields}
 
 
 def _differences_from_digests(new: ValidInput, left: dict[str, Any]) -> list[str]:
+    made, added = left.get(_MADE, {}), []
     if _IGNORED in left:
-        digests = _digests_of_values(new.value, left[_IGNORED])
+        digests, generated = _digests(new.value, left[_IGNORED], _value_text), set(new.generated)
+        added = [name for name in digests[PRUNED] if name not in left[PRUNED]]
     else:
-        digests = json.loads(digests_of_json(new.stored, new.generated))[PRUNED]
-    return [name for name, each in left[PRUNED].items() if digests.get(name, each) != each]
+        data = masked(new.stored)
+        digests, generated = _digests(data, made, _json_text), _paths_in_json(data, new.generated)
+    declared = type(new.value).model_fields
+    # A field that a deploy has removed makes no difference, but an extra one that is left out does.
+    strict = new.value.model_extra is not None
+    different = [
+        name
+        for name, each in left[PRUNED].items()
+        if digests[PRUNED].get(name, None if strict else each) != each
+    ]
+    different += [
+        name
+        for name in added
+        if name in new.value.model_fields_set
+        and not (name in declared and is_default(getattr(new.value, name), declared[name]))
+    ]
+    different += [
+        name
+        for path, each in made.items()
+        if path not in generated and (name := path.split("/")[1]) in declared
+        if digests.get(_MADE, {}).get(path) != each
+    ]
+    return list(dict.fromkeys(different))
+
+
+def _parts_at(value: object, paths: set[str], path: str = "") -> Iterator[tuple[str, object]]:
+    for name, part in (parts(value) or {}).items() if paths else ():
+        if (place := f"{path}/{name}") in paths:
+            yield place, part
+        yield from _parts_at(part, paths, place)
+
+
+def _paths_in_json(data: object, paths: Collection[str]) -> set[str]:
+    """Where JSON spells a path otherwise, its whole field stands for it."""
+    found = dict(_parts_at(data, set(paths)))
+    return {path if path in found else "/" + path.split("/")[1] for path in paths}
+
+
+def _value_text(value: object, path: str, ignored: set[str]) -> str:
+    return canonical(value, path, ignored, secrets=False)
+
+
+def _json_text(data: object, path: str, ignored: set[str]) -> str:
+    def kept(part: object, place: str) -> object:
+        if place in ignored:
+            return None
+        if isinstance(part, dict):
+            return {name: kept(each, f"{place}/{name}") for name, each in part.items()}
+        if isinstance(part, list):
+            return [kept(each, f"{place}/{index}") for index, each in enumerate(part)]
+        return part
+
+    return json.dumps(kept(data, path), sort_keys=True)
 
 
 def _digest(text: str) -> str:
@@ -209,39 +263,3 @@ def key_part(value: object, label: str) -> str:
     if not text.strip() or _UNPRINTABLE.search(text):
         raise InvalidInput(f"{label} must not be blank or hold control characters")
     return text
-
-
-@cache
-def _factories(model: type[BaseModel]) -> dict[str, FieldInfo]:
-    return {name: info for name, info in model.model_fields.items() if info.default_factory}
-
-
-def _generated(value: object, path: str) -> Iterator[str]:
-    factories = _factories(type(value)) if isinstance(value, BaseModel) else {}
-    found = parts(value) or {}
-    for name, part in found.items():
-        if name in factories and name not in cast(BaseModel, value).model_fields_set:
-            yield from _made_by(factories[name], dict(found), part, f"{path}/{name}")
-        elif type(part) not in PLAIN:
-            yield from _generated(part, f"{path}/{name}")
-
-
-def _made_by(field: FieldInfo, data: dict[str, Any], value: object, path: str) -> Iterator[str]:
-    """What can be changed in place may hold more than its factory put there."""
-    if parts(value) is None and not isinstance(value, set | bytearray):
-        yield path
-    elif not is_default(value, field):
-        yield from _generated(value, path)
-        made = [field.get_default(call_default_factory=True, validated_data=data) for _ in "12"]
-        yield from _varying(made[0], made[1], path)
-
-
-def _varying(one: object, other: object, path: str) -> Iterator[str]:
-    """Where two results of a factory differ, or will tomorrow."""
-    if one != other or isinstance(one, date) or parts(one):
-        first, second = parts(one), parts(other)
-        if first is None or second is None or first.keys() != second.keys():
-            yield path
-        else:
-            for name in first:
-                yield from _varying(first[name], second[name], f"{path}/{name}")

@@ -4,6 +4,7 @@ A core schema that names the class would borrow the class's own validator, rules
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from typing import Any, cast, get_type_hints
@@ -98,6 +99,22 @@ def with_derived_attributes(record: Any) -> Any:
         twin.__post_init__()
         vars(record).update(undeclared(twin))
     return record
+
+
+def lost_attributes(value: object) -> list[str]:
+    """Those beside a record's fields that reading it back would not make again."""
+    if not (isinstance(value, BaseModel) or is_dataclass(value)) or not undeclared(value):
+        return []
+    twin = restored(type(value), (dict(parts(value) or {}), None, set()))
+    with suppress(Exception):  # it may have no hook, or one that needs arguments
+        if undeclared(twin) != undeclared(value):
+            with_derived_attributes(twin)
+    kept = undeclared(twin)
+    return [
+        f"{type(value).__name__}.{name}"
+        for name, each in undeclared(value).items()
+        if name not in kept or kept[name] != each
+    ]
 
 
 def _schema_of(cls: type, field: str) -> Schema:

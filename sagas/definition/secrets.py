@@ -1,7 +1,11 @@
 """Encrypts the secrets inside stored JSON, and keeps them out of stored text."""
 
+import json
+from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, quote_plus
 
 from pydantic_core import from_json, to_json
 
@@ -86,9 +90,31 @@ def masked(stored: str) -> Any:
 
 
 def scrubbed(text: str, secrets: Iterable[Any]) -> str:
-    for secret in sorted(_texts(unmarked(list(secrets))), key=len, reverse=True):
-        text = text.replace(secret, MASK)
+    spellings = {each for secret in _texts(unmarked(list(secrets))) for each in _spellings(secret)}
+    for spelling in sorted(spellings - {""}, key=lambda each: (-len(each), each)):
+        text = text.replace(spelling, MASK)
     return text
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it shows in a `repr`, in JSON or in a URL."""
+    found, encoded = {secret}, [secret.encode(errors="replace")]
+    with suppress(ValueError):  # secret bytes are stored as base64
+        encoded.append(b64decode(secret, "-_", validate=True))
+    for each in encoded:
+        found |= {repr(each)[2:-1], quote(each), quote(each, safe=""), quote_plus(each)}
+        with suppress(UnicodeDecodeError):
+            found.add(each.decode())
+    for _ in range(2):  # also the repr of a JSON body
+        found |= {escaped for each in found for escaped in _escaped(each)}
+    return found
+
+
+def _escaped(text: str) -> Iterator[str]:
+    for escape in (repr, ascii):
+        # Which quote is escaped depends on the text around the secret.
+        yield from (escape(text)[1:-1], escape(text + '"')[1:-2])
+    yield from (json.dumps(text, ensure_ascii=only)[1:-1] for only in (True, False))
 
 
 def _texts(data: Any) -> Iterator[str]:

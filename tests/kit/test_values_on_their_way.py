@@ -1,13 +1,15 @@
 """A value is the same in every handler, child, flow and service that gets it."""
 
+import dataclasses
+import json
 import os
 import subprocess
 import sys
 from collections import deque
 from collections.abc import Sequence
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
@@ -16,7 +18,10 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     Field,
+    PrivateAttr,
     RootModel,
+    SecretBytes,
+    SecretStr,
     create_model,
     field_validator,
     model_validator,
@@ -24,9 +29,12 @@ from pydantic import (
 
 import sagas
 from sagas import Conflict, Flow, Saga
-from sagas.definition.inputs import InputModel
+from sagas.console.parsing import json_value
+from sagas.definition.codec import Codec
+from sagas.definition.inputs import InputModel, digests_of_json
+from sagas.definition.secrets import MASK
 from sagas.runtime import retention
-from tests.definition.test_values import STORAGE
+from tests.definition.test_values import STORAGE, round_trip
 from tests.support.cluster import ROOT
 
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -253,12 +261,126 @@ def test_inputs_are_compared_by_all_that_their_callers_put_in(first, second, dif
     assert model.differences(new, stored, old.generated, STORAGE.keyring) == different
 
 
+@dataclasses.dataclass
+class Fee:
+    cents: int
+    id: UUID = dataclasses.field(default_factory=uuid4)
+
+
+class Invoice(Ref):
+    currency: str = Field(default_factory=lambda: "EUR")
+    token: UUID = Field(default_factory=uuid4)
+    fees: list[Fee] = Field([], alias="Fees")
+    at: time | None = None
+
+
+ONE, TWO = str(UUID(int=1)), str(UUID(int=2))
+
+
+@pytest.mark.parametrize("pruned", [False, "as values", "as JSON"])
+@pytest.mark.parametrize(
+    ("first", "second", "different"),
+    [
+        ({}, {}, []),
+        ({}, {"currency": "EUR"}, []),
+        ({"currency": "EUR"}, {}, []),
+        ({}, {"currency": "USD"}, ["currency"]),
+        ({"currency": "USD"}, {}, ["currency"]),
+        ({}, {"token": ONE}, ["token"]),
+        ({"token": ONE}, {}, ["token"]),
+        ({"Fees": [{"cents": 1}]}, {"Fees": [{"cents": 1}]}, []),
+        ({"Fees": [{"cents": 1}]}, {"Fees": [{"cents": 2}]}, ["fees"]),
+        ({"Fees": [{"cents": 1}]}, {"Fees": [{"cents": 1, "id": ONE}]}, ["fees"]),
+        ({"Fees": [{"cents": 1, "id": ONE}]}, {"Fees": [{"cents": 1, "id": TWO}]}, ["fees"]),
+        ({"Fees": [Fee(1)]}, {"Fees": [Fee(1)]}, ["fees"]),
+        ({"at": time(9, tzinfo=UTC)}, {"at": "09:00Z"}, []),
+        ({"at": time(9, tzinfo=UTC)}, {"at": time(9)}, ["at"]),
+    ],
+)
+def test_only_what_was_generated_for_both_is_ignored(first, second, different, pruned):
+    model = InputModel("s", Invoice, "ref")
+    old, new = (model.accept({"ref": "a", **each}, STORAGE) for each in (first, second))
+    stored = {
+        False: old.stored,
+        "as values": model.digests(old.stored, old.generated, STORAGE.keyring),
+        "as JSON": digests_of_json(old.stored, old.generated),
+    }[pruned]
+    assert model.differences(new, stored, old.generated, STORAGE.keyring) == different
+
+
+@pytest.mark.parametrize(
+    ("given", "different"), [({}, []), ({"tip": 0}, []), ({"tip": 1}, ["tip"])]
+)
+def test_a_field_added_since_pruning_counts_if_it_is_set(given, different):
+    before = InputModel("s", Ref, "ref")
+    after = InputModel("s", create_model("Tipped", ref=str, tip=(int, 0)), "ref")
+    left = before.digests(before.accept({"ref": "a"}, STORAGE).stored, [], STORAGE.keyring)
+    new = after.accept({"ref": "a", **given}, STORAGE)
+    assert after.differences(new, left, [], STORAGE.keyring) == different
+
+
+def test_a_time_keeps_its_zone():
+    (back,), _ = round_trip(list[time | None], [time(9, tzinfo=BERLIN)])
+    assert (back.hour, back.tzinfo) == (9, BERLIN)
+
+
+@pytest.mark.parametrize("show", [str, repr, ascii, json.dumps, lambda s: repr(json.dumps([s]))])
+@pytest.mark.parametrize("secret", ["hunter\\2", "hun'te\"r", "hunter's", "hunt\u00e9r\n"])
+@pytest.mark.parametrize("kind", [SecretStr, SecretBytes])
+def test_an_escaped_secret_is_masked(sandbox, kind, secret, show):
+    saga = Saga("saga", input=create_model("Login", ref=str, word=kind), key="ref")
+
+    @saga.step
+    def log_in(word):
+        plain = word.get_secret_value()
+        raise sagas.Rejected(f"{plain!r} {show(secret)}")
+
+    reason = sandbox.run(saga, {"ref": "a", "word": secret}).failure.reason
+    assert (reason.count(MASK), "hun" in reason) == (2, False)
+
+
+def from_json_text(annotation, text):
+    return Codec(annotation, "it").validate(json_value(text, "it"), STORAGE, as_json=True)
+
+
+@pytest.mark.parametrize("number", ["1.123456789012345678", "10.10", "12345678901234567.89"])
+def test_a_json_number_is_exact_as_a_decimal_and_a_float_elsewhere(number):
+    amounts = (list[Decimal | None], Field(alias="Amounts"))
+    model = create_model("Prices", amounts=amounts, rate=float, other=Any)
+    text = f'{{"Amounts": [{number}], "rate": {number}, "other": {number}}}'
+    (prices,) = from_json_text(list[model], f"[{text}]")
+    assert str(prices.amounts[0]) == number
+    assert [(type(each), each) for each in (prices.rate, prices.other)] == [
+        (float, float(number))
+    ] * 2
+
+
+def test_a_decimal_that_would_still_be_rounded_is_refused():
+    with pytest.raises(sagas.InvalidInput, match="put it in quotes"):
+        from_json_text(str | Decimal, "1.123456789012345678")
+
+
+def test_a_private_attribute_that_would_be_lost_is_named():
+    class Signed(Ref):
+        _token: str = PrivateAttr("")
+
+        @model_validator(mode="after")
+        def sign(self):
+            self._token = "hunter2"
+            return self
+
+    with pytest.raises(sagas.InvalidInput, match=r"Signed\._token would be lost") as caught:
+        round_trip(list[Signed], [Signed(ref="a")])
+    assert "hunter2" not in str(caught.value)
+
+
 def test_what_pruning_leaves_is_the_same_in_every_process():
     script = (
         f"from {__name__} import *\n"
         "model = InputModel('s', Basket, 'ref')\n"
         "new = model.accept(basket(tags=set('abcdef')), STORAGE)\n"
-        "print(model.digests(new.stored, new.generated, STORAGE.keyring))"
+        "left = json.loads(model.digests(new.stored, new.generated, STORAGE.keyring))\n"
+        "print(left['$sagas.pruned'])"
     )
     printed = {
         subprocess.check_output(

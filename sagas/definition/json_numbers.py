@@ -1,0 +1,69 @@
+"""Keeps the digits of a JSON number for a `Decimal`, which pydantic would read through a float."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from pydantic import ValidationError
+
+from sagas.core.errors import InvalidInput
+from sagas.definition.equality import descendants
+
+
+class Spelled(float):
+    """A number that is written otherwise than its float would be."""
+
+    text: str
+
+
+def json_float(text: str) -> float:
+    if repr(float(text)) == text:
+        return float(text)
+    number = Spelled(text)
+    number.text = text
+    return number
+
+
+def with_exact_decimals(data: object, validate: Callable[[str], object]) -> str:
+    """As JSON, with text in place of each such number that `validate` reads as a decimal."""
+    numbers = {_stand_in(each): each for each in _spelled(data)}
+    decimals: set[str] = set()
+    # Pydantic knows the aliases and unions, and complains of a stand-in where it wants a decimal.
+    with suppress(Exception):  # a validator may raise anything for one
+        try:
+            if numbers:
+                validate(json.dumps(_replaced(data, _stand_in)))
+        except ValidationError as error:
+            problems = error.errors()
+            decimals = {each["input"] for each in problems if each["type"] == "decimal_parsing"}
+    exact = _replaced(data, lambda each: each.text if _stand_in(each) in decimals else each)
+    return json.dumps(exact)
+
+
+def check_not_rounded(data: object, value: object, label: str) -> None:
+    """For a decimal that a validator or a union has made from the float all the same."""
+    if numbers := _spelled(data):
+        found = {
+            each for each in descendants(value) if isinstance(each, Decimal) and each.is_finite()
+        }
+        for number in numbers:
+            if (rounded := Decimal(repr(number))) in found and rounded != Decimal(number.text):
+                raise InvalidInput(f"{label} has a number that would be rounded; put it in quotes")
+
+
+def _spelled(data: object) -> list[Spelled]:
+    return [each for each in descendants(data) if isinstance(each, Spelled)]
+
+
+def _stand_in(number: Spelled) -> str:
+    return f"number {id(number)}"
+
+
+def _replaced(data: Any, change: Callable[[Spelled], object]) -> Any:
+    if isinstance(data, dict):
+        return {name: _replaced(each, change) for name, each in data.items()}
+    if isinstance(data, list):
+        return [_replaced(each, change) for each in data]
+    return change(data) if isinstance(data, Spelled) else data
