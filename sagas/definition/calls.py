@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from sagas.core.errors import InvalidInput, SagaError
+from sagas.core.errors import DefinitionError, InvalidInput, SagaError
 from sagas.core.events import Answer, Outcome
 from sagas.core.plan import step_of
 from sagas.core.state import Attempt, Claim, RunState
@@ -19,7 +19,7 @@ from sagas.definition.blueprint import Blueprint
 from sagas.definition.codec import Storage
 from sagas.definition.context import Context
 from sagas.definition.durations import seconds
-from sagas.definition.exceptions import Causes
+from sagas.definition.exceptions import Causes, leaves
 from sagas.definition.handlers import LAZY, Handler, is_generator
 from sagas.definition.outcomes import (
     NOT_RESULTS,
@@ -31,6 +31,7 @@ from sagas.definition.outcomes import (
     TryAgain,
     Unbindable,
     Unknown,
+    retry_after,
 )
 from sagas.definition.secrets import scrubbed
 from sagas.definition.waits import Spawn
@@ -71,13 +72,13 @@ class Call:
 
     def _call(self, finish: Finish, rolls_back: bool) -> Answer:
         decimal.setcontext(decimal.getcontext().copy())  # which is changed in place
-        outside, interrupted = sys.exception(), False
+        outside, awaited, interrupted = sys.exception(), False, ""
         try:
             said = self.handler.function(**self.arguments)
-            if inspect.isawaitable(said):
+            if awaited := inspect.isawaitable(said):
                 said = finish(_awaited(said))
         except Interrupted as error:
-            said, interrupted = error.said, True
+            said, interrupted = error.said, error.when
         except (Exception, CancelledError) as error:
             said = error
         try:
@@ -86,10 +87,11 @@ class Call:
             return self._unexpected(error)
         if rolls_back or answer.outcome not in _DENIALS:
             return answer
-        if interrupted:
-            reason = f"{type(said).__name__} while other tasks of the handler were running"
-            return Answer(Outcome.UNKNOWN, reason)
-        return self._checked(answer, said, outside) if isinstance(said, BaseException) else answer
+        if isinstance(said, BaseException):
+            answer = self._checked(answer, said, Causes(said, outside, awaited))
+        if interrupted and answer.outcome in _DENIALS:
+            return Answer(Outcome.UNKNOWN, f"{self._named(said)} {interrupted}")
+        return answer
 
     def _answer(self, said: Any) -> Answer:
         if isinstance(said, type) and issubclass(said, (Done, *NOT_RESULTS)):
@@ -104,7 +106,7 @@ class Call:
         if answer := _other_than_done(said):
             return answer
         if isinstance(said, BaseException):
-            return self._listed(said) or self._unexpected(said)
+            return self._listed(said) or self._of_group(said) or self._unexpected(said)
         if isinstance(said, LAZY) and is_generator(self.handler.body):
             return Answer(Outcome.UNBOUND, f"{self.handler.name} is a generator, and did not run")
         if isinstance(said, Generator | AsyncGenerator | map):
@@ -123,11 +125,22 @@ class Call:
         outcome = Outcome.REJECTED if listed == "rejects" else Outcome.TRY_AGAIN
         return Answer(outcome, type(error).__name__) if listed else None
 
-    def _checked(self, denial: Answer, error: BaseException, outside: Any) -> Answer:
+    def _of_group(self, group: BaseException) -> Answer | None:
+        """A group says "no effect" only if each of its errors does."""
+        if not isinstance(group, BaseExceptionGroup):
+            return None
+        answers = []
+        for error in leaves(group):
+            answers.append(self._answer(error))
+            if answers[-1].outcome not in _DENIALS:
+                return replace(answers[-1], outcome=Outcome.UNKNOWN)
+        return max(answers, key=lambda each: (each.outcome is Outcome.REJECTED, each.after or 0))
+
+    def _checked(self, denial: Answer, error: BaseException, causes: Causes) -> Answer:
         """Holds an error that says "no effect" to what its causes prove."""
-        causes = Causes(error, outside)
         if lost := causes.lost_reply():
-            return self._unexpected(error, "" if lost == type(error).__name__ else f", from {lost}")
+            is_itself = lost == type(leaves(error)[0]).__name__
+            return self._unexpected(error, "" if is_itself else f", from {lost}")
         if (self.follows_unknown or self.lookup) and causes.ignores_the_key():
             outcome = Outcome.UNKNOWN if self.lookup else Outcome.TRY_AGAIN
             return replace(denial, outcome=outcome)
@@ -135,9 +148,17 @@ class Call:
 
     def _unexpected(self, error: BaseException, cause: str = "") -> Answer:
         self.error = error
+        if isinstance(error, DefinitionError):
+            return Answer(Outcome.UNKNOWN, f"{self._named(error)}: {error}")
         if isinstance(error, SagaError):
             return Answer(Outcome.UNKNOWN, str(error))
-        return Answer(Outcome.UNKNOWN, type(error).__name__ + self.handler.place(error) + cause)
+        return Answer(Outcome.UNKNOWN, self._named(error) + cause)
+
+    def _named(self, said: object) -> str:
+        if not isinstance(said, BaseException):
+            return type(said).__name__
+        error = leaves(said)[0]
+        return type(error).__name__ + (self.handler.place(error) or self.handler.place(said))
 
 
 async def _awaited(said: Any) -> Any:
@@ -183,7 +204,7 @@ def _other_than_done(said: object) -> Answer | None:
         case Rejected():
             return Answer(Outcome.REJECTED, str(said.reason))
         case TryAgain():
-            after = None if said.after is None else seconds("after", said.after)
+            after = None if said.after is None else retry_after(said.after)
             return Answer(Outcome.TRY_AGAIN, type(said).__name__, after=after)
         case Unknown():
             return Answer(Outcome.UNKNOWN, str(said.reason))

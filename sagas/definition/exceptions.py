@@ -5,26 +5,40 @@ Clients are known by the names of their classes, so that none of them has to be 
 
 import errno
 import re
+from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from decimal import InvalidOperation
 from http import HTTPStatus
 from json import JSONDecodeError
 from operator import attrgetter
-from traceback import walk_tb
+from types import FrameType
 from typing import Any
+
+from sagas.definition.frames import frames_of, package_of
 
 _BUILT_IN = (
     *(RuntimeError, TimeoutError, JSONDecodeError),
     *(BrokenPipeError, ConnectionResetError, ConnectionAbortedError),
 )
 _BROKEN = {
-    *("builtins.EOFError", "json.JSONDecodeError", "ssl.SSLError", "asyncio.CancelledError"),
+    *("builtins.EOFError", "ssl.SSLError", "asyncio.CancelledError"),
     *("http.HTTPException", "urllib.URLError", "smtplib.SMTPServerDisconnected"),
     *("httpx.HTTPError", "httpx.StreamError", "httpcore.NetworkError", "httpcore.ProtocolError"),
     *("requests.RequestException", "urllib3.HTTPError", "aiohttp.ClientError"),
     *("botocore.HTTPClientError", "botocore.IncompleteReadError", "botocore.ResponseParserError"),
     *("botocore.ChecksumError", "botocore.FlexibleChecksumError"),
 }
+# From reading a reply. A model of the request fails in the same way, and cannot be told apart.
+_UNREADABLE = {
+    *("json.JSONDecodeError", "simplejson.JSONDecodeError", "ujson.JSONDecodeError"),
+    *("builtins.UnicodeDecodeError", "gzip.BadGzipFile", "zlib.error", "yaml.YAMLError"),
+    *("xml.ParseError", "xml.ExpatError", "xml.SAXParseException", "lxml.ParseError"),
+    *("pydantic_core.ValidationError", "pydantic.ValidationError", "marshmallow.ValidationError"),
+    *("jsonschema.ValidationError", "msgspec.DecodeError", "google.DecodeError"),
+}
+# From picking a reply apart, but also from much else, so these count only beside a response.
+_MISREAD = (KeyError, IndexError, TypeError, AttributeError, ValueError, InvalidOperation)
 # The same in any package, the built-in TimeoutError and ConnectionError included.
 _BROKEN_NAME = re.compile(
     r"(Read|Write)?Timeout(Error|Exception)?|(API)?ConnectionError|SoftTimeLimitExceeded"
@@ -47,6 +61,8 @@ _LOST_IN_GRPC = ("CANCELLED", "UNKNOWN", "DEADLINE_EXCEEDED", "INTERNAL", "UNAVA
 
 # The answers that a provider gives once it has looked at the key, unless they are among the next.
 _DECLINES = (400, 402, 422)
+# Unlike a 400 or a 404, these may answer a resend although the same request had succeeded.
+_NOT_ABOUT_THE_REQUEST = (401, 403, 409, 429)
 _BEFORE_THE_KEY = re.compile(
     r"Throttl|RateLimit|TooManyRequests|Throughput|Authentication|Unauthorized|Permission"
     r"|Forbidden|AccessDenied|Credential|ExpiredToken|UnrecognizedClient|Signature"
@@ -59,13 +75,16 @@ _SENT_BEFORE: dict[str, Callable[[Mapping[str, Any]], object]] = {
     "stripe": lambda local: local.get("num_retries"),
     "botocore": lambda local: local.get("attempts", 1) > 1,
     "httpx": lambda local: local.get("history"),
-    "aiohttp": lambda local: local.get("history"),
+    "aiohttp": lambda local: local.get("history") or _has_spent_its_resend(local),
     "requests": lambda local: "hist" in local,
     "urllib": lambda local: "newurl" in local,
-    "urllib3": lambda local: any(
-        each.status or (each.error and not _names(each.error) & _NEVER_SENT)
-        for each in _attribute(local.get("retries"), "history") or ()
-    ),
+    "urllib3": lambda local: _has_retried(local.get("retries")),
+}
+_NARROWER = {
+    "requests": "requests.HTTPError for a status, or requests.ConnectTimeout",
+    "stripe": "stripe.CardError, stripe.RateLimitError or stripe.StripeError",
+    "httpx": "httpx.HTTPStatusError for a status, or httpx.ConnectError",
+    "botocore": "botocore's ClientError for a status, or its EndpointConnectionError",
 }
 
 
@@ -78,11 +97,46 @@ def is_too_wide(kind: type[BaseException]) -> bool:
     )
 
 
-class Causes:
-    """An exception and all that led to it, short of `outside`, which was there before the call."""
+def narrower_than(kind: type[BaseException]) -> str:
+    """What to list in place of a type that is too wide."""
+    listed = _NARROWER.get(
+        _package(kind.__module__), "an exception of your own, or ConnectionRefusedError"
+    )
+    return (
+        f"{listed}. Or catch it and raise TryAgain or Rejected inside the `except`, which is "
+        "believed unless its causes show that the request may have landed"
+    )
 
-    def __init__(self, error: BaseException, outside: BaseException | None) -> None:
-        self._all = _reachable(error, lambda each: [*_wrapped(each), each.__context__], outside)
+
+def leaves(error: BaseException) -> list[BaseException]:
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    return [leaf for each in error.exceptions for leaf in leaves(each)]
+
+
+def has_sent_before(frame: FrameType) -> bool:
+    """Whether this is a client's frame, and its request is not the first of the call."""
+    check = _SENT_BEFORE.get(package_of(frame))
+    return bool(check and check(frame.f_locals))
+
+
+def is_aiohttps_resend(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_request" and _has_spent_its_resend(frame.f_locals)
+
+
+class Causes:
+    """An exception and all that led to it, short of `outside`, which was there before the call.
+
+    With `watched`, it comes from a loop that itself notes any request that is cancelled.
+    """
+
+    def __init__(self, error: BaseException, outside: BaseException | None, watched: bool) -> None:
+        def links(each: BaseException) -> list[object]:
+            # A task group cancels its own body when one of its tasks fails.
+            by_group = _is_of_tasks(each) and isinstance(each.__context__, CancelledError)
+            return [*_wrapped(each), None if by_group else each.__context__]
+
+        self._all, self._watched = _reachable(error, links, outside), watched
 
     def lost_reply(self) -> str | None:
         """Names the cause after which the effect may exist, if there is one."""
@@ -91,29 +145,51 @@ class Causes:
             id(part)
             for each in self._all
             if _names(each) & _NEVER_SENT
-            for part in _reachable(each, _wrapped)
+            for part in _reachable(each, _wrapped_or_timed_out)
         }
         for each in self._all:
             status = _status(each)
             if _had_sent_before(each):
                 return f"{type(each).__name__}, after its client had retried or been redirected"
-            if status and (status >= 499 or status == HTTPStatus.REQUEST_TIMEOUT):
+            if status and _is_lost(status):
                 return f"HTTP {status}"
             if id(each) not in while_connecting and _is_broken(each, status):
                 return type(each).__name__
+            if type(each) in _MISREAD and _is_beside_a_success(each):
+                return f"{type(each).__name__}, after a successful response"
+            if _is_of_tasks(each) and not self._watched:
+                return "a task group in a sync handler, which may have cancelled a request"
         return None
 
     def ignores_the_key(self) -> bool:
         """Whether this request was turned away unread, which says nothing about an earlier one."""
         for each in self._all:
-            names, status = _names(each), _status(each)
-            if "stripe.StripeError" in names and _is_replay(_attribute(each, "headers") or {}):
+            if _is_replay(each):
                 return False
-            if names & _NEVER_SENT or (status and status >= 400 and status not in _DECLINES):
-                return True
-            if _BEFORE_THE_KEY.search(" ".join([*names, str(_aws(each, "Error", "Code"))])):
+            if _is_turned_away(each):
                 return True
         return False
+
+
+def _is_turned_away(error: BaseException) -> bool:
+    names, status = _names(error), _status(error)
+    if names & _NEVER_SENT or (status and status >= 400 and status not in _DECLINES):
+        return True
+    return bool(_BEFORE_THE_KEY.search(" ".join([*names, str(_aws(error, "Error", "Code"))])))
+
+
+def _is_of_tasks(error: BaseException) -> bool:
+    return isinstance(error, BaseExceptionGroup) and any(
+        frame.f_code.co_qualname == "TaskGroup.__aexit__" for frame in frames_of(error)
+    )
+
+
+def _is_beside_a_success(error: BaseException) -> bool:
+    return any(
+        type(each).__name__.endswith("Response") and 200 <= (_status(each) or 0) < 300
+        for frame in frames_of(error)
+        for each in list(frame.f_locals.values())
+    )
 
 
 def _is_broken(error: BaseException, status: int | None) -> bool:
@@ -132,14 +208,15 @@ def _is_broken(error: BaseException, status: int | None) -> bool:
         state = _attribute(error, "sqlstate") or _attribute(error, "pgcode") or "08"
         return state.startswith(("08", "57P"))
     return (
-        bool(names & _BROKEN)
+        bool(names & (_BROKEN | _UNREADABLE))
         or any(_BROKEN_NAME.fullmatch(name.partition(".")[2]) for name in names)
         or (isinstance(error, OSError) and error.errno in _BROKEN_ERRNO)
     )
 
 
-def _is_replay(headers: Mapping[str, str]) -> bool:
-    return any(name.lower() == "idempotent-replayed" for name in headers)
+def _is_replay(error: BaseException) -> bool:
+    headers = _attribute(error, "headers") if "stripe.StripeError" in _names(error) else None
+    return any(name.lower() == "idempotent-replayed" for name in headers or ())
 
 
 def _had_sent_before(error: BaseException) -> bool:
@@ -147,24 +224,67 @@ def _had_sent_before(error: BaseException) -> bool:
         return True
     if "aiohttp.ClientResponseError" in _names(error) and _attribute(error, "history"):
         return True
+    if "stripe.StripeError" in _names(error) and _stripe_may_have_resent(error):
+        return True
+    retries = _attribute(error, "response.raw.retries") or _attribute(error, "response.retries")
+    return _has_retried(retries) or any(map(has_sent_before, frames_of(error)))
+
+
+def _has_retried(retries: object) -> bool:
+    """Whether one of urllib3's earlier tries may have had an effect."""
     return any(
-        check(frame.f_locals)
-        for frame, _ in walk_tb(error.__traceback__)
-        if (check := _SENT_BEFORE.get(_package(frame.f_globals.get("__name__", ""))))
+        (each.status and (each.status < 400 or _is_lost(each.status)))
+        or (each.error and not _names(each.error) & _NEVER_SENT)
+        for each in _attribute(retries, "history") or ()
     )
 
 
-def _status(error: BaseException) -> int | None:
+def _has_spent_its_resend(local: Mapping[str, Any]) -> bool:
+    """aiohttp repeats a PUT or a DELETE once if its connection breaks."""
+    return (
+        local.get("retry_persistent_connection") is False
+        and local.get("method") in ("PUT", "DELETE")
+        and _attribute(local.get("self"), "_retry_connection") is not False
+    )
+
+
+def _stripe_may_have_resent(error: BaseException) -> bool:
+    """It resends under one key, so this matters only for an answer that ignores the key."""
+    if _is_replay(error) or not _is_turned_away(error):
+        return False
+    for frame in frames_of(error):
+        if frame.f_code.co_qualname == "_APIRequestor._interpret_response":
+            requestor, status = frame.f_locals.get("self"), _status(error)
+            with suppress(Exception):  # only its telemetry counts them, and that may be off
+                last = _attribute(requestor, "_get_http_client")()._telemetry.last_metrics
+                request = _attribute(error, "request_id") or ""
+                if (last.request_id or "", last.http_status) == (request, status):
+                    return bool(last.retry_count > 0)
+            may_retry = _attribute(requestor, "_options.max_network_retries")
+            return bool(may_retry) and status in _NOT_ABOUT_THE_REQUEST
+    return False
+
+
+def _is_lost(status: int) -> bool:
+    return status >= 499 or status == HTTPStatus.REQUEST_TIMEOUT
+
+
+def _status(error: object) -> int | None:
     places = ("status_code", "http_status", "status", "response.status_code", "response.status")
     found = [_attribute(error, place) for place in (*places, "resp.status")]
     found.append(_aws(error, "ResponseMetadata", "HTTPStatusCode"))
     # Any other `code` may be the provider's own number for a decline.
     if isinstance(code := getattr(type(error), "code", None), HTTPStatus):
         found.append(code)
-    return next((int(n) for n in found if isinstance(n, int) and 100 <= n < 600), None)
+    numbers = (
+        int(n)
+        for n in found
+        if isinstance(n, int) or (isinstance(n, str) and re.fullmatch("[0-9]{3}", n.strip()))
+    )
+    return next((n for n in numbers if 100 <= n < 600), None)
 
 
-def _aws(error: BaseException, section: str, name: str) -> Any:
+def _aws(error: object, section: str, name: str) -> Any:
     if "botocore.ClientError" in _names(error):
         return _attribute(error, "response").get(section, {}).get(name)
     return None
@@ -176,7 +296,7 @@ def _attribute(owner: object, path: str) -> Any:
     return None
 
 
-def _names(error: BaseException) -> set[str]:
+def _names(error: object) -> set[str]:
     return {f"{_package(kind.__module__)}.{kind.__name__}" for kind in type(error).__mro__}
 
 
@@ -191,6 +311,12 @@ def _wrapped(error: BaseException) -> Iterator[object]:
         yield from error.exceptions
     if "botocore.BotoCoreError" in _names(error):
         yield _attribute(error, "kwargs").get("error")
+
+
+def _wrapped_or_timed_out(error: BaseException) -> Iterator[object]:
+    yield from _wrapped(error)
+    if isinstance(error, TimeoutError) and isinstance(error.__context__, CancelledError):
+        yield error.__context__  # anyio's timeouts do not name it as their cause
 
 
 def _reachable(

@@ -11,12 +11,15 @@ from types import FrameType, SimpleNamespace, UnionType
 from typing import Any, Literal, Never, NoReturn, Union, get_args, get_origin, get_type_hints
 
 from sagas.core.errors import DefinitionError
+from sagas.definition.frames import package_of
 from sagas.definition.outcomes import NOT_RESULTS, Done
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-_PLUMBING = ("sagas", "asyncio", "asgiref", "concurrent")
+_PLUMBING = ("sagas", "asyncio", "anyio", "asgiref", "concurrent")
 # What a call returns when its work is still to be done, by whoever iterates or enters it.
 LAZY = (Generator, AsyncGenerator, map, ContextDecorator, AsyncContextDecorator)
+# The user's own code, even where it is installed like a library.
+HANDLER_PACKAGES: set[str] = set()
 
 
 class Handler:
@@ -25,6 +28,7 @@ class Handler:
             raise DefinitionError(f"{function!r} is not a function; options are given by keyword")
         self.function, layers = function, list(_layers(function))
         self.body = layers[-1]  # the function that the user wrote
+        HANDLER_PACKAGES.add(str(getattr(self.body, "__module__", "")).partition(".")[0])
         named = next(each for each in layers if type(each) is not partial or vars(each))
         self.name: str = getattr(named, "__name__", type(named).__name__)
         if is_generator(function):
@@ -44,7 +48,7 @@ class Handler:
         frames = [
             (frame.f_code, line)
             for frame, line in walk_tb(error.__traceback__)
-            if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING
+            if package_of(frame) not in _PLUMBING
         ]
         own = [each for each in frames if each[0] is getattr(self.body, "__code__", None)]
         for code, line in own or frames:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from sagas.core.errors import DefinitionError
 from sagas.core.plan import Policy
 from sagas.definition.durations import LONGEST, Duration, seconds
-from sagas.definition.exceptions import is_too_wide
+from sagas.definition.exceptions import is_too_wide, narrower_than
 from sagas.definition.names import checked_remote_name, suggestion
 
 Role = Literal["action", "compensation", "hook", "subscriber", "participant"]
@@ -164,7 +164,7 @@ def exception_meanings(options: Mapping[str, Any]) -> dict[type, str]:
             if is_too_wide(kind):
                 raise DefinitionError(
                     f"{option}={kind.__name__} is too wide: it also catches a lost reply, after "
-                    "which the effect may exist. List only errors that prove nothing happened"
+                    f"which the effect may exist. Instead, list {narrower_than(kind)}"
                 )
             if meanings.setdefault(kind, option) != option:
                 raise DefinitionError(f"{kind.__name__} is in both rejects and try_again")

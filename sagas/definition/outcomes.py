@@ -1,8 +1,10 @@
 """The one vocabulary of handlers, reconcilers and operators."""
 
+import re
 from dataclasses import dataclass
 from typing import Generic, TypeVar, overload
 
+from sagas.core.errors import DefinitionError
 from sagas.definition.durations import Duration, seconds
 
 T_co = TypeVar("T_co", covariant=True)
@@ -44,14 +46,22 @@ class Rejected(Exception):
 
 
 class TryAgain(Exception):
-    """No effect from this attempt. `after` replaces the backoff."""
+    """No effect from this attempt. `after` replaces the backoff, and may be a `Retry-After`."""
 
-    after: Duration | None = None
+    after: Duration | str | None = None
 
-    def __init__(self, after: Duration | None = None) -> None:
+    def __init__(self, after: Duration | str | None = None) -> None:
         super().__init__(after)
         if after is not None:
-            self.after = seconds("after", after)
+            self.after = retry_after(after)
+
+
+def retry_after(after: object) -> float:
+    if isinstance(after, str):
+        if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", after.strip()):
+            raise DefinitionError('TryAgain(after=) takes text only if it is seconds, such as "30"')
+        after = float(after)
+    return seconds("TryAgain(after=)", after)
 
 
 class Unknown(Exception):
@@ -83,8 +93,8 @@ class Unbindable(Exception):
 
 
 class Interrupted(Exception):
-    """Carries what an async handler returned or raised while its other tasks were still at work."""
+    """Carries what an async handler returned or raised, when some of its work has no outcome."""
 
-    def __init__(self, said: object) -> None:
+    def __init__(self, said: object, when: str) -> None:
         super().__init__()
-        self.said = said
+        self.said, self.when = said, when

@@ -6,6 +6,8 @@ import socket
 import threading
 import urllib.error
 import urllib.request
+import xml.dom.minidom
+import xml.etree.ElementTree
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -66,6 +68,8 @@ class Replies(BaseHTTPRequestHandler):
             self.reply(303, Location="/gone" if action == "redirect" else nowhere())
         elif action != "drop":
             self.reply(action)
+
+    do_PUT = do_DELETE = do_POST
 
     def reply(self, status, missing=0, **headers):
         body = json.dumps({"error": {"message": "no"}} if status >= 400 else {"id": "1"}).encode()
@@ -239,6 +243,95 @@ def test_so_is_an_aws_decline_and_a_refusal_after_urllib3s_retry(charge, sandbox
     assert is_unknown(charge(retrying, "drop", 400, rejects=Declined))
     sandbox.reset()
     assert is_unknown(charge(wrapping(with_retrying_requests), "crash", rejects=Declined))
+
+
+def with_retries(url, _):
+    session = requests.Session()
+    retry = requests.adapters.Retry(2, allowed_methods=None, status_forcelist=[429, 502])
+    session.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
+    session.post(url).raise_for_status()
+
+
+@pytest.mark.parametrize(("first", "unknown"), [("drop", True), (502, True), (429, False)])
+def test_a_decline_after_urllib3s_retry(charge, first, unknown):
+    assert is_unknown(charge(with_retries, first, 409, rejects=requests.HTTPError)) == unknown
+
+
+def test_a_try_that_never_left_does_not_count(charge, psp, monkeypatch):
+    ports, lookup = [free_port(), psp.server_port], socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, _, *a: lookup(host, ports.pop(0), *a))
+    assert (charge(with_retries, 409, rejects=requests.HTTPError).state, ports) == ("failed", [])
+
+
+@pytest.mark.parametrize("method", ["PUT", "DELETE"])
+@pytest.mark.parametrize("script", [("drop", 409), ("drop", 402), ("crash",), (409,)])
+def test_a_decline_after_aiohttps_resend(charge, method, script):
+    async def send(url, _):
+        async with aiohttp.ClientSession() as session, session.request(method, url) as response:
+            response.raise_for_status()
+
+    assert is_unknown(charge(send, *script, rejects=aiohttp.ClientError)) == (script != (409,))
+
+
+@pytest.mark.parametrize(
+    ("counted", "script", "unknown"),
+    [
+        (True, ("drop", 400), True),
+        (True, ("drop", 429), True),
+        (True, ("drop", 402), False),
+        (True, (400,), False),
+        (True, (429,), False),
+        (False, ("drop", 429), True),
+        (False, (400,), False),
+        (False, (402,), False),
+    ],
+)
+def test_an_answer_to_stripes_resend(charge, monkeypatch, counted, script, unknown):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr(stripe, "enable_telemetry", counted)
+    retrying = lambda *given: with_stripe(*given, retries=1)  # noqa: E731
+    assert is_unknown(charge(retrying, *script, rejects=stripe.StripeError)) == unknown
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda response: Order.model_validate_json(response.content[:-1]),
+        lambda response: Order(**response.json()),
+        lambda response: response.json()["charge"],
+        lambda response: (response.content + b"\xff").decode(),
+        lambda response: xml.etree.ElementTree.fromstring(response.content),
+        lambda response: xml.dom.minidom.parseString(response.content),
+    ],
+)
+def test_a_reply_that_cannot_be_read_is_unknown(charge, read):
+    client = wrapping(lambda url, _: read(requests.post(url)))
+    assert is_unknown(charge(client, 200, rejects=Declined))
+
+
+def test_a_missing_key_without_a_response_is_believed(charge):
+    assert charge(wrapping(lambda *_: {}["sku"]), rejects=Declined).state == "failed"
+
+
+@pytest.mark.parametrize(("status", "unknown"), [("503", True), ("402", False), ("5xx", False)])
+def test_a_status_may_be_text(charge, status, unknown):
+    def client(*_):
+        raise type("Failed", (Declined,), {"status_code": status})
+
+    assert is_unknown(charge(client, rejects=Declined)) == unknown
+
+
+@pytest.mark.parametrize(
+    ("kind", "instead"),
+    [
+        (requests.RequestException, "requests.HTTPError"),
+        (requests.ConnectionError, "inside the `except`"),
+        (stripe.APIConnectionError, "stripe.StripeError"),
+    ],
+)
+def test_a_type_that_is_too_wide_says_what_to_list(charge, kind, instead):
+    with pytest.raises(sagas.DefinitionError, match=instead):
+        charge(with_requests, rejects=kind)
 
 
 @pytest.mark.parametrize("client", [with_httpx, with_requests, with_aiohttp, with_urllib])

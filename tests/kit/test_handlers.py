@@ -118,6 +118,21 @@ def test_subclasses_of_the_outcomes(sandbox):
     assert run(sandbox, lambda: NoFunds(), ref="c").failure.reason == "no funds"
 
 
+def test_try_again_takes_a_retry_after_header(sandbox):
+    said, began = [Done(), TryAgain(after=" 3600")], sandbox.now
+    assert run(sandbox, lambda: said.pop()).state == "completed"
+    assert sandbox.now - began >= timedelta(hours=1)
+
+
+@pytest.mark.parametrize("after", ["soon", "-1", -1, [30]])
+def test_any_other_after_is_named_with_its_line(sandbox, after):
+    def busy():
+        raise TryAgain(after=after)
+
+    line = busy.__code__.co_firstlineno + 1
+    assert f"test_handlers.py:{line}: TryAgain(after=)" in run(sandbox, busy).failure.reason
+
+
 def refund_by_generator():
     yield
 
