@@ -24,7 +24,9 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-                assert anchor in [each.replace(" ", "-") for each in headings], (page, anchor)
+                # As GitHub makes them: without punctuation.
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in anchors, (page, anchor)
 
 
 def test_the_state_diagram_has_every_transition_that_happens():
