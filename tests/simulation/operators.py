@@ -70,7 +70,7 @@ def _way_out(world, run, name, cause):
         return Resolve(name, world.done(run, name))
     if cause is Cause.PIVOT:
         providers.standing[action] = providers.made[operation] = 0
-        return Resolve(name, REJECTED)
+        return Resolve(name, REJECTED, attempt=len(run.operations[name].attempts))
     if cause not in (Cause.UNKNOWN, Cause.DISPUTED) or name.endswith(PREPARE):
         return Renew()
     if not providers.made[operation]:
