@@ -14,6 +14,7 @@ PARTS = (
     speed.features,
     speed.growth,
     speed.scale,
+    speed.migration,
     speed.tools,
     recovery.recovery,
 )

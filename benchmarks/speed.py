@@ -124,8 +124,13 @@ def scale(bench):
     print(f"\nA sweep: {empty} ms, and {asleep} ms with 100,000 runs asleep", flush=True)
     found = bench.once("at_scale", stored=1_000_000, runs=100_000, many=True, pool="solo")
     print({name: figure(value) for name, value in found.items()}, flush=True)
-    found = bench.once("at_a_desk", stored=1_000_000)
+    found = bench.once("operator_queries", stored=1_000_000)
     print({f"{name}, ms": figure(value) for name, value in found.items()}, flush=True)
+
+
+def migration(bench):
+    seconds = bench.once("migrating", stored=1_000_000, runs=100_000)["value"]
+    print(f"\nMigrating a million runs, 100,000 of them with ready work: {figure(seconds)} s")
 
 
 def tools(bench):

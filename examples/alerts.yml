@@ -13,8 +13,14 @@ groups:
         labels: {severity: page}
         annotations:
           summary: No worker has swept for a minute, so timeouts and retries do not fire.
+      - alert: SagaWorkIsStalled
+        expr: sagas_stalled_seconds > 60
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.task }} on {{ $labels.queue }} does not move ({{ $labels.cause }}). See `sagas check`."
       - alert: SagaQueueIsBehind
-        expr: sagas_outbox_lag_seconds > 120
+        expr: sagas_ready_age_seconds > 120
         for: 5m
         labels: {severity: warning}
         annotations:

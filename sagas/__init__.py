@@ -20,7 +20,7 @@ from sagas.definition.context import Context
 from sagas.definition.options import Retry
 from sagas.definition.outcomes import Accepted, Done, NotDone, Rejected, TryAgain, Unknown
 from sagas.definition.steps import Step, step
-from sagas.runtime.installation import install
+from sagas.runtime.celery.installation import install
 from sagas.runtime.remote.barrier import Barrier
 
 __all__ = [

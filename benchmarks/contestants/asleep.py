@@ -19,7 +19,7 @@ engine.migrate()
 empty = sweep()
 with workers():
     start_all(keys(given.runs))
-    wait_until(lambda: not sql("SELECT 1 FROM sagas_messages LIMIT 1"), 0.5)
+    wait_until(lambda: not sql("SELECT 1 FROM sagas_work LIMIT 1"), 0.5)
     wait_until(
         lambda: not sql("SELECT 1 FROM sagas_runs WHERE due_at < created_at + 80000 LIMIT 1"), 0.5
     )

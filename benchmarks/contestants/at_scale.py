@@ -10,7 +10,7 @@ from sagas.store.tables import metadata
 
 # Copies of one finished run, with ids from the past and keys in no order.
 COPY = """
-    INSERT INTO sagas_{table} SELECT {columns} FROM generate_series(1, {count}) n,
+    INSERT INTO sagas_{table} ({names}) SELECT {columns} FROM generate_series(1, {count}) n,
     (SELECT * FROM sagas_{table} WHERE {id} = '{run}' OFFSET 0) t ORDER BY n
 """
 CHANGED = {"key": "md5(n::text)"} | dict.fromkeys(
@@ -23,7 +23,7 @@ def megabytes(process):
 
 
 def published():
-    return engine.publisher._producer.channel.client.info("commandstats")["cmdstat_lpush"]["calls"]
+    return engine.broker()._producer.channel.client.info("commandstats")["cmdstat_lpush"]["calls"]
 
 
 def drain(count):
@@ -37,7 +37,7 @@ def drain(count):
         wait_until(lambda: sizes.append(megabytes(worker)) or not sql(waiting), 0.2)
         wait_for_all()
         rate = count / (time.monotonic() - began)
-        wait_until(lambda: not sql("SELECT 1 FROM sagas_messages LIMIT 1"), 0.2)
+        wait_until(lambda: not sql("SELECT 1 FROM sagas_work LIMIT 1"), 0.2)
     return rate, published() - sent, sizes
 
 
@@ -45,10 +45,9 @@ engine.migrate()
 empty_rate, *_ = drain(10_000)
 [[run]] = sql("SELECT min(id) FROM sagas_runs")
 for table, id in (("runs", "id"), ("operations", "run_id"), ("history", "run_id")):
-    columns = ", ".join(
-        CHANGED.get(each.name, each.name) for each in metadata.tables[f"sagas_{table}"].c
-    )
-    sql(COPY.format(table=table, columns=columns, id=id, run=run, count=given.stored))
+    names = metadata.tables[f"sagas_{table}"].c.keys()
+    lists = {"names": ", ".join(names), "columns": ", ".join(CHANGED.get(n, n) for n in names)}
+    sql(COPY.format(table=table, id=id, run=run, count=given.stored, **lists))
 sql("VACUUM ANALYZE"), sql("CHECKPOINT")
 [[size]] = sql("SELECT pg_database_size(current_database())")
 rate, more_messages, sizes = drain(given.runs)

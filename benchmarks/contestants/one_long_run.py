@@ -9,13 +9,14 @@ from benchmarks.contestants.with_sagas import FIELDS, engine, sql, workers
 
 LOG = "SELECT pg_current_wal_lsn() - '0/0'"
 ROWS = " + ".join(
-    f"(SELECT sum(pg_column_size(t)) FROM sagas_{name} t)"
+    f"(SELECT coalesce(sum(pg_column_size(t)), 0) FROM sagas_{name} t)"
     for name in ("runs", "operations", "history")
 )
 # The counters for metrics are written a little later, and belong to the run's bytes.
 COUNTED = """
-    SELECT (SELECT sum(value) FROM sagas_tallies WHERE name = 'done')
+    SELECT (SELECT sum(value) FROM sagas_counters WHERE name = 'done')
         = (SELECT count(*) FROM sagas_operations WHERE body LIKE '%"attempts"%')
+        + (SELECT count(*) FROM sagas_runs, regexp_matches(operations, '"attempts"', 'g'))
 """
 
 engine.migrate()

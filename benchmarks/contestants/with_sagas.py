@@ -2,7 +2,7 @@ from sqlalchemy import text
 
 from benchmarks.contestants import celery_workers, measure, option, wait_until
 from benchmarks.contestants.saga_app import order
-from sagas.runtime import installation
+from sagas.runtime import registry
 
 APP = "benchmarks.contestants.saga_app"
 OPEN = text(
@@ -10,7 +10,7 @@ OPEN = text(
 )
 FIELDS = {"text": "x" * option("bytes", 0), "items": list(range(option("items", 0)))}
 PER_CALL = 640
-engine = installation.current()
+engine = registry.current()
 
 
 def sql(statement):

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from pydantic import BaseModel
 
 from sagas.api.run import Run
-from sagas.api.saga import Startable, link_for, start_accepted
+from sagas.api.saga import Startable, start_accepted, unit_for
 from sagas.core.errors import Conflict, InvalidInput
 from sagas.core.events import Emit
 from sagas.definition.choreography import Choreography, emission, event_fields
@@ -12,8 +12,9 @@ from sagas.definition.durations import Duration
 from sagas.definition.handlers import taking
 from sagas.definition.inputs import Assembler
 from sagas.definition.options import HOUR, HookOptions
-from sagas.runtime import installation
+from sagas.runtime import registry
 from sagas.runtime.replying import short
+from sagas.runtime.unit_of_work import UnitOfWork
 
 if TYPE_CHECKING:
     from sagas.api.saga import Joinable
@@ -56,15 +57,15 @@ class Flow(Choreography, Startable):
             return self.start(event, connection)
         if not isinstance(event, BaseModel) or type(event).__name__ == self.terms.fails:
             raise InvalidInput(f"emit takes an event other than {self.terms.fails}; see run.cancel")
-        fields, engine = event_fields(type(event)), installation.current()
+        fields, engine = event_fields(type(event)), registry.current()
         if key is None and not fields.fields >= set(self.input.key):
             raise InvalidInput(f"{fields.name} has no {', '.join(self.input.key)}, so give key=")
-        link = link_for(engine, connection)
+        unit = unit_for(engine, connection)
         own_key = tuple(getattr(event, name, None) for name in self.input.key)
-        run = self._get(own_key if key is None else key, link)
+        run = self._get(own_key if key is None else key, unit)
         answer = emission(fields, event, engine.settings.storage)
-        engine.apply(run.id, Emit(short(str(id)), answer), link)
-        return Run(engine, run.id, started_on=link)
+        unit.apply(run.id, Emit(short(str(id)), answer))
+        return Run(engine, run.id, started_on=unit)
 
     def starts(
         self, saga: Startable, *, on: type[BaseModel], **options: Unpack[HookOptions]
@@ -80,9 +81,9 @@ class Flow(Choreography, Startable):
         assemble = Assembler(saga.input, applied)
 
         def start(values: dict[str, Any]) -> None:
-            engine = installation.current()
+            engine = registry.current()
             accepted = saga.accept(assemble(values), engine.settings.storage)
-            start_accepted(saga, [accepted], engine.own_link())
+            start_accepted(saga, [accepted], UnitOfWork(engine))
 
         # A saga's key makes its start safe to repeat.
         once = {"idempotent": True, "settle": 0, "rejects": (Conflict, InvalidInput)}

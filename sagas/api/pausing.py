@@ -4,7 +4,6 @@ from sagas.core import keys
 from sagas.core.errors import NotFound, Refused
 from sagas.definition.calls import clipped
 from sagas.definition.names import suggestion
-from sagas.runtime import gating
 from sagas.runtime.engine import Engine
 
 
@@ -18,12 +17,14 @@ def pause(engine: Engine, saga: str, operation: str, reason: str, by: str) -> No
         raise NotFound(f"there is no saga {saga!r}. {suggestion(saga, engine.sagas)}")
     if operation not in known:
         raise NotFound(f"{saga} has no operation {operation!r}. {suggestion(operation, known)}")
-    if not engine.store.gates.pause(keys.task_name(saga, operation), clipped(reason), by):
+    if not engine.store.limits.pause(keys.task_name(saga, operation), clipped(reason), by):
         raise Refused(f"{operation} is already paused")
 
 
 def resume(engine: Engine, saga: str, operation: str) -> None:
     task = keys.task_name(saga, operation)
-    if not engine.store.gates.resume(task):
+    if not engine.store.limits.resume(task):
         raise Refused(f"{saga} has no paused operation {operation!r}")
-    gating.let_through(engine, task)
+    for lane in engine.store.work.all_lanes():
+        if lane.task == task and not lane.remote:
+            engine.wake(lane.queue, task)

@@ -12,18 +12,19 @@ from sagas.core.errors import DefinitionError, NotFound
 from sagas.core.events import Answer
 from sagas.core.state import RunState
 from sagas.definition.calls import clipped, stated
-from sagas.definition.codec import Codec, Storage
+from sagas.definition.codec import Codec, ValueSettings
 from sagas.definition.names import checked_name
 from sagas.definition.options import MeaningOptions
 from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain, Unknown
 from sagas.definition.participants import Participant, sendable
 from sagas.definition.secrets import Keyring
 from sagas.definition.steps import F
-from sagas.runtime import installation, replying
+from sagas.runtime import registry, replying
+from sagas.runtime.framework import framework_of
 from sagas.runtime.remote import service
 from sagas.runtime.remote.barrier import BaseBarrier
+from sagas.runtime.remote.client import RpcClient
 from sagas.runtime.remote.envelopes import ReplyRequest, Said
-from sagas.runtime.remote.line import Line
 from sagas.runtime.settings import read_services
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def participant(
         handler, earlier = Participant(name, function, options), service.served.get(name)
         if earlier and earlier.participant.origin != handler.origin:
             raise DefinitionError(f"{name} already has the handler {earlier.participant.origin}")
-        service.register(service.Served(handler, barrier), installation.framework)
+        service.register(service.Served(handler, barrier), registry.framework)
         return function
 
     return declare
@@ -64,7 +65,7 @@ def reply(
     `id` is the sender's id for this message. A service without the saga database names the `saga`.
     """
     given = "" if id is None else clipped(str(id))
-    if saga is not None and not installation.defines(saga):
+    if saga is not None and not registry.defines(saga):
         return _reply_through_broker(checked_name("saga", saga), _canonical(key), outcome, given)
     return _reply(key, outcome, given, connection, as_json=False)
 
@@ -74,16 +75,16 @@ def reply_as_json(key: str, outcome: Outcome, id: str) -> bool:
 
 
 def _reply(key: object, outcome: Outcome, id: str, connection: object, as_json: bool) -> bool:
-    engine = installation.current()
-    framework, storage = engine.framework, engine.settings.storage
+    engine = registry.current()
+    framework, storage = framework_of(engine), engine.settings.storage
 
     def answer(run: RunState, name: str) -> Answer:
         return stated(
             outcome, lambda value: engine.definition(run, name).done(name, value, storage, as_json)
         )
 
-    link = framework.link(engine) if connection is None else framework.join(engine, connection)
-    return replying.reply(link, _canonical(key), id, answer)
+    unit = framework.unit(engine) if connection is None else framework.join(engine, connection)
+    return replying.reply(unit, _canonical(key), id, answer)
 
 
 def _canonical(key: object) -> str:
@@ -94,8 +95,8 @@ def _canonical(key: object) -> str:
 
 
 def _reply_through_broker(saga: str, key: str, outcome: Outcome, id: str) -> bool:
-    app = installation.installed_app() or current_app._get_current_object()
-    storage = Storage(Keyring(()), read_services(app).max_bytes)
+    app = registry.installed_app() or current_app._get_current_object()
+    storage = ValueSettings(Keyring(()), read_services(app).max_bytes)
 
     def done(value: object) -> Answer:
         codec = Codec(type(value), "the result")
@@ -104,8 +105,8 @@ def _reply_through_broker(saga: str, key: str, outcome: Outcome, id: str) -> boo
         return sendable(codec, value, storage)
 
     request = ReplyRequest(key=key, id=id, said=Said.of(stated(outcome, done)))
-    with closing(Line(app)) as line:
-        response = line.ask(saga, request)
+    with closing(RpcClient(app)) as client:
+        response = client.ask(saga, request)
     if response.error:
         kind, message = response.error
         known = {each.__name__: each for each in (NotFound, errors.InvalidInput)}

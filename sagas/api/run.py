@@ -10,7 +10,7 @@ from uuid import UUID
 
 from sagas.api.status import Status
 from sagas.core.errors import InvalidInput, NotFound, Refused
-from sagas.core.events import Answer, Cancel, Event, Renew, Resolve, Signal
+from sagas.core.events import Answer, Cancel, Event, Resolve, RetryRequested, Signal
 from sagas.core.signals import KEPT
 from sagas.core.state import RESTING
 from sagas.definition.calls import clipped, stated
@@ -18,9 +18,10 @@ from sagas.definition.durations import Duration, seconds
 from sagas.definition.names import suggestion
 from sagas.definition.outcomes import Done, NotDone, Rejected
 from sagas.definition.steps import Operation
-from sagas.runtime import installation, retention
+from sagas.runtime import registry, retention
 from sagas.runtime.engine import Engine
-from sagas.runtime.links import Link
+from sagas.runtime.framework import framework_of
+from sagas.runtime.unit_of_work import UnitOfWork
 
 MAX_POLL_PAUSE = 0.25
 
@@ -29,7 +30,7 @@ class Run:
     """A handle on one run. `created` is true only for the `start` that made it."""
 
     def __init__(
-        self, engine: Engine, id: str, created: bool = False, started_on: Link | None = None
+        self, engine: Engine, id: str, created: bool = False, started_on: UnitOfWork | None = None
     ) -> None:
         self.id, self.created = id, created
         self._engine, self._started_on = engine, started_on
@@ -44,8 +45,8 @@ class Run:
         return hash(self.id)
 
     def status(self) -> Status:
-        execute = self._link().execute
-        return Status(self._engine, self._engine.load(self.id, execute), self._link)
+        execute = self._unit().execute
+        return Status(self._engine, self._engine.load(self.id, execute), self._unit)
 
     def wait(self, timeout: Duration | None = None) -> Status:
         """Returns at `completed`, `failed` or `manual_intervention`, or raises `TimeoutError`."""
@@ -56,11 +57,11 @@ class Run:
 
     async def status_async(self) -> Status:
         """`status` without blocking the event loop."""
-        return await self._engine.framework.in_thread(lambda: self.status().with_history())
+        return await framework_of(self._engine).in_thread(lambda: self.status().with_history())
 
     async def wait_async(self, timeout: Duration | None = None) -> Status:
         """`wait` without blocking the event loop, or holding a thread between looks."""
-        in_thread = self._engine.framework.in_thread
+        in_thread = framework_of(self._engine).in_thread
         pauses = await in_thread(lambda: self._pauses(timeout))
         while not (status := await in_thread(self._at_rest)):
             await asyncio.sleep(next(pauses))
@@ -72,7 +73,7 @@ class Run:
 
     def retry(self, reason: str = "", by: str | None = None) -> Status:
         """Gives a parked run fresh budgets. It never repeats an operation on a guess."""
-        return self._apply(Renew(clipped(reason), who(by)))
+        return self._apply(RetryRequested(clipped(reason), who(by)))
 
     def resolve(
         self,
@@ -99,25 +100,25 @@ class Run:
         self, signal: str | Operation[..., Any], value: object, by: str | None, as_json: bool
     ) -> tuple[Status, bool]:
         engine, storage = self._engine, self._engine.settings.storage
-        run = engine.load(self.id, self._link().execute).run
+        run = engine.load(self.id, self._unit().execute).run
         name = signal if isinstance(signal, str) else engine.definition(run).name_of(signal)
         signals = [step.name for step in run.plan.steps if step.signal]
         if name not in signals:
             raise Refused(f"the run has no signal {name!r}. {suggestion(name, signals)}")
         saga = engine.definition(run, name)
         stored = saga.done(name, value, storage, as_json).value or ""
-        snapshot, effects = engine.apply(self.id, Signal(name, stored, who(by)), self._link())
+        snapshot, effects = self._unit().apply(self.id, Signal(name, stored, who(by)))
         kept = snapshot.run.operations[KEPT + name].result or ""
         if not operator.eq(
             *(saga.restore(name, each, "", storage.keyring) for each in (stored, kept))
         ):
             raise Refused(f"the run has already had {name}, with another value")
         is_news = any(each.event == "signalled" for each in effects.history)
-        return Status(engine, snapshot, self._link), is_news
+        return Status(engine, snapshot, self._unit), is_news
 
     def erase(self, reason: str = "", by: str | None = None) -> None:
         """Deletes a finished run's input, results and history. Its key stays taken."""
-        retention.erase(self._link(), self.id, clipped(reason), who(by))
+        retention.erase(self._unit(), self.id, clipped(reason), who(by))
 
     def _resolve(
         self,
@@ -134,7 +135,7 @@ class Run:
         if not isinstance(outcome, Done | NotDone | Rejected):
             raise InvalidInput("the outcome must be Done(result), NotDone() or Rejected(reason)")
         engine = self._engine
-        run = engine.load(self.id, self._link().execute).run
+        run = engine.load(self.id, self._unit().execute).run
         name = (
             operation if isinstance(operation, str) else engine.definition(run).name_of(operation)
         )
@@ -146,22 +147,22 @@ class Run:
         return self._apply(Resolve(name, answer, clipped(reason), who(by), attempt, cause))
 
     def _apply(self, event: Event) -> Status:
-        snapshot, _ = self._engine.apply(self.id, event, self._link())
-        return Status(self._engine, snapshot, self._link)
+        snapshot, _ = self._unit().apply(self.id, event)
+        return Status(self._engine, snapshot, self._unit)
 
-    def _link(self) -> Link:
+    def _unit(self) -> UnitOfWork:
         if self._started_on and self._started_on.in_transaction:
             return self._started_on
-        return self._engine.framework.link(self._engine)
+        return framework_of(self._engine).unit(self._engine)
 
     def _at_rest(self) -> Status | None:
-        link = self._link()
-        if link.hides(self.id):
+        unit = self._unit()
+        if unit.hides(self.id):
             raise Refused(
                 "cannot wait for a run inside the transaction that starts or locks it: no worker "
                 "can move the run until that commits"
             )
-        if self._engine.store.reads.state(self.id, link.execute) not in (None, *RESTING):
+        if self._engine.store.reads.state(self.id, unit.execute) not in (None, *RESTING):
             return None
         status = self.status()
         return status if status.state in RESTING else None
@@ -189,12 +190,12 @@ def who(by: str | None) -> str:
 
 def get(run_id: str | UUID) -> Run:
     """The run with this id."""
-    engine = installation.current()
+    engine = registry.current()
     try:
         canonical = str(UUID(str(run_id).strip()))
     except ValueError:
         raise NotFound("that is not a run id, which is a UUID") from None
-    execute = engine.framework.link(engine).execute
+    execute = framework_of(engine).unit(engine).execute
     if engine.store.reads.state(canonical, execute) is None:
         raise NotFound(f"there is no run {canonical}")
     return Run(engine, canonical)

@@ -11,9 +11,10 @@ from sagas.definition.blueprint import Blueprint
 from sagas.definition.inputs import ValidInput
 from sagas.definition.orchestration import Orchestration
 from sagas.definition.steps import Operation
-from sagas.runtime import installation, starting
+from sagas.runtime import registry, starting
 from sagas.runtime.engine import Engine
-from sagas.runtime.links import Link
+from sagas.runtime.framework import framework_of
+from sagas.runtime.unit_of_work import UnitOfWork
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -29,17 +30,17 @@ class Startable(Blueprint):
         caller = sys._getframe(2)
         top_level = caller.f_code.co_name == "<module>"
         place = f"{caller.f_code.co_filename}:{caller.f_lineno}" if top_level else None
-        installation.define(self, place)
+        registry.define(self, place)
 
     def start(self, input: Input, connection: "Joinable | None" = None) -> Run:
         """Starts a run, or returns the one that has this key and input."""
-        engine = installation.current()
+        engine = registry.current()
         accepted = self.accept(input, engine.settings.storage)
-        return start_accepted(self, [accepted], link_for(engine, connection))[0]
+        return start_accepted(self, [accepted], unit_for(engine, connection))[0]
 
     async def start_async(self, input: Input) -> Run:
         """`start` without blocking the event loop."""
-        return await installation.current().framework.in_thread(lambda: self.start(input))
+        return await framework_of(registry.current()).in_thread(lambda: self.start(input))
 
     def start_many(
         self, inputs: Iterable[Input], connection: "Joinable | None" = None
@@ -47,27 +48,27 @@ class Startable(Blueprint):
         """`start` for each input, in one transaction: after an error, none has been started."""
         if isinstance(inputs, Mapping | BaseModel | str):
             raise InvalidInput("start_many takes a list of inputs; use start for one")
-        engine = installation.current()
+        engine = registry.current()
         accepted = starting.accept_all(engine, self, inputs)
-        return start_accepted(self, accepted, link_for(engine, connection))
+        return start_accepted(self, accepted, unit_for(engine, connection))
 
     def get(self, key: object) -> Run:
         """The run with this key: a value, or a tuple where the key has several fields."""
-        engine = installation.current()
-        return self._get(key, engine.framework.link(engine))
+        engine = registry.current()
+        return self._get(key, framework_of(engine).unit(engine))
 
     def pause(
         self, operation: "str | Operation[..., Any]", reason: str = "", by: str | None = None
     ) -> None:
         """No run claims another attempt of this operation until `resume`."""
-        pausing.pause(installation.current(), self.name, self.name_of(operation), reason, who(by))
+        pausing.pause(registry.current(), self.name, self.name_of(operation), reason, who(by))
 
     def resume(self, operation: "str | Operation[..., Any]") -> None:
-        pausing.resume(installation.current(), self.name, self.name_of(operation))
+        pausing.resume(registry.current(), self.name, self.name_of(operation))
 
-    def _get(self, key: object, link: Link) -> Run:
-        engine, text = link.engine, self.input.key_text(key)
-        for found in engine.store.reads.find(self.name, [text], link.execute).values():
+    def _get(self, key: object, unit: UnitOfWork) -> Run:
+        engine, text = unit.engine, self.input.key_text(key)
+        for found in engine.store.reads.find(self.name, [text], unit.execute).values():
             return Run(engine, found.id)
         raise NotFound(f"{self.name} has no run with this key")
 
@@ -92,14 +93,14 @@ class Saga(Orchestration, Startable):
         self._define()
 
 
-def start_accepted(saga: Blueprint, inputs: Sequence[ValidInput], link: Link) -> list[Run]:
-    if link.engine.sagas[saga.name] is not saga:
+def start_accepted(saga: Blueprint, inputs: Sequence[ValidInput], unit: UnitOfWork) -> list[Run]:
+    if unit.engine.sagas[saga.name] is not saga:
         raise DefinitionError(f"a later saga has taken the name {saga.name!r}; rename one")
-    started = starting.start(saga, inputs, link)
-    return [Run(link.engine, each.run_id, each.created, link) for each in started]
+    started = starting.start(saga, inputs, unit)
+    return [Run(unit.engine, each.run_id, each.created, unit) for each in started]
 
 
-def link_for(engine: Engine, connection: object) -> Link:
+def unit_for(engine: Engine, connection: object) -> UnitOfWork:
     if connection is None:
-        return engine.framework.link_for_start(engine)
-    return engine.framework.join(engine, connection)
+        return framework_of(engine).unit_for_start(engine)
+    return framework_of(engine).join(engine, connection)

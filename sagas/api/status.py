@@ -8,20 +8,22 @@ from typing import Any, TypeVar, overload
 
 from sagas.core import keys
 from sagas.core.cached import cached_property
+from sagas.core.draft import work_of
 from sagas.core.errors import NotFound
 from sagas.core.fanout import stored_result
 from sagas.core.plan import COMPENSATE, PREPARE, is_hook, step_of
 from sagas.core.repairs import obstacle_to_cancelling
-from sagas.core.shelf import whole
 from sagas.core.signals import expires_at
 from sagas.core.state import Failure, Locking, Operation, Phase, RunState, Standing, State
 from sagas.definition.arguments import event_of
 from sagas.definition.context import Event
 from sagas.definition.secrets import masked
 from sagas.definition.steps import Step
+from sagas.runtime import stalls
 from sagas.runtime.engine import Engine
-from sagas.runtime.links import Link
-from sagas.store.gates import Pause
+from sagas.runtime.stalls import Stall
+from sagas.runtime.unit_of_work import UnitOfWork
+from sagas.store.limits import Pause
 from sagas.store.locks import Blocker
 from sagas.store.reads import Snapshot
 
@@ -66,8 +68,8 @@ class HistoryEntry:
 
 
 class Status:
-    def __init__(self, engine: Engine, snapshot: Snapshot, link: Callable[[], Link]) -> None:
-        self._engine, self._snapshot, self._link = engine, snapshot, link
+    def __init__(self, engine: Engine, snapshot: Snapshot, unit: Callable[[], UnitOfWork]) -> None:
+        self._engine, self._snapshot, self._unit = engine, snapshot, unit
         run = snapshot.run
         self.pruned = run.progress.pruned
         self.parent = run.progress.parent and run.progress.parent.run_id
@@ -75,7 +77,7 @@ class Status:
         self.created_at = datetime.fromtimestamp(run.created_at, UTC)
         self.updated_at = datetime.fromtimestamp(snapshot.updated_at, UTC)
         self.parked = [
-            Parked(name, hold.cause, hold.reason, len(run.operations[name].attempts))
+            Parked(name, hold.cause, hold.reason, run.operations[name].attempt_count)
             for name, hold in run.holds.items()
         ]
 
@@ -95,7 +97,7 @@ class Status:
     @cached_property
     def events(self) -> list[Event]:
         """Those of a flow, in order."""
-        return [event_of(self._run, index) for index in range(len(self._run.progress.events))]
+        return [event_of(self._run, index) for index in range(self._run.event_count)]
 
     @cached_property
     def hooks(self) -> dict[str, OperationStatus]:
@@ -105,7 +107,7 @@ class Status:
 
     @cached_property
     def history(self) -> list[HistoryEntry]:
-        execute, version = self._link().execute, self._snapshot.version
+        execute, version = self._unit().execute, self._snapshot.version
         return [
             HistoryEntry(datetime.fromtimestamp(at, UTC), **asdict(entry))
             for at, entry in self._engine.store.reads.history(self.id, version, execute)
@@ -116,7 +118,7 @@ class Status:
         """The runs that keep this one from its locks."""
         if self._snapshot.run.progress.locking is not Locking.WAITING:
             return []
-        return self._engine.store.locks.blockers(self.id, self._link().execute)
+        return self._engine.store.locks.blockers(self.id, self._unit().execute)
 
     @cached_property
     def paused(self) -> dict[str, Pause]:
@@ -125,8 +127,21 @@ class Status:
         tasks = {
             each.name: keys.task_name(self.saga, each.name) for each in run.live() if each.queued
         }
-        paused = self._engine.store.gates.paused(self._link().execute) if tasks else {}
+        paused = self._engine.store.limits.paused(self._unit().execute) if tasks else {}
         return {name: paused[task] for name, task in tasks.items() if task in paused}
+
+    @cached_property
+    def stalled(self) -> list[Stall]:
+        """The queues and handlers for which this run's work is due and does not move."""
+        run, execute = self._snapshot.run, self._unit().execute
+        queued = [work_of(run, each.name, each.queued) for each in run.live() if each.queued]
+        work, own = self._engine.store.work, {(each.queue, each.task) for each in queued}
+        lanes = (
+            lane for queue in {queue for queue, _ in own} for lane in work.lanes(queue, execute)
+        )
+        # A lane goes on past a run that cannot be read, so that is no other run's stall.
+        held = (e for e in lanes if e.remote or not e.problem or e.first.startswith(run.id))
+        return stalls.find(self._engine, execute, (each for each in held if each[:2] in own))
 
     @property
     def awaits(self) -> list[str]:
@@ -148,14 +163,12 @@ class Status:
         run = self._run
         if not run.plan.flow:
             return {} if self.pruned else run.plan.edges()
-        sources = {
-            name: run.progress.events[run.operations[name].event or 0].source for name in self.steps
-        }
+        sources = {name: run.event(run.operations[name].event or 0).source for name in self.steps}
         return {name: [source] if source in self.steps else [] for name, source in sources.items()}
 
     def with_history(self) -> "Status":
         """Reads the history now, after which nothing here touches the database."""
-        self.history, self.blocked_by, self._run  # noqa: B018
+        self.history, self.blocked_by, self.paused, self.stalled, self._run  # noqa: B018
         return self
 
     @cached_property
@@ -193,14 +206,14 @@ class Status:
     def _step_names(self) -> Sequence[str]:
         run = self._run
         if not run.plan.flow:
-            return () if self.pruned else run.actions
+            return () if self.pruned else run.plan.names
         delivered = [each for each in run.operations.values() if each.event is not None]
         return [each.name for each in sorted(delivered, key=lambda each: (each.event, each.name))]
 
     @cached_property
     def _run(self) -> RunState:
         run = self._snapshot.run
-        return replace(run, operations=whole(run.operations)) if run.plan.fans_out else run
+        return replace(run, operations=self._engine.store.reads.whole(run))
 
     @cached_property
     def _stored_results(self) -> dict[str, str]:
@@ -233,7 +246,7 @@ class Status:
         return OperationStatus(
             name,
             state,
-            len(operation.attempts),
+            operation.attempt_count,
             operation.reason,
             keys.idempotency_key(self.id, name, operation.key),
             compensation,

@@ -1,1 +1,1 @@
-"""For operators. Every interface uses the queries and verbs of `desk`, and shows `views`."""
+"""For operators. Every interface asks `AdminService`, and shows `views`."""

@@ -6,7 +6,7 @@ from typing import cast, get_args
 
 from sagas.api.run import Run
 from sagas.console import parsing
-from sagas.console.desk import Desk, Verb
+from sagas.console.admin_service import AdminService, Verb
 from sagas.console.views import RunView
 from sagas.core.errors import InvalidInput
 
@@ -77,7 +77,7 @@ def offered(run: RunView) -> list[Action]:
     return actions
 
 
-def perform(desk: Desk, run: Run, form: Mapping[str, str]) -> None:
+def perform(service: AdminService, run: Run, form: Mapping[str, str]) -> None:
     verb, operation, reason = (
         form.get(name, "").strip() for name in ("verb", "operation", "reason")
     )
@@ -85,16 +85,16 @@ def perform(desk: Desk, run: Run, form: Mapping[str, str]) -> None:
     cause = form.get("cause")
     if verb == "resolve":
         # Before any complaint about the form, whose page would come back aimed at a newer attempt.
-        desk.check_unchanged(run, operation, attempt, cause)
+        service.check_unchanged(run, operation, attempt, cause)
     value = parsing.json_value(form.get("value", "").strip() or "null", "the value")
     if verb == "signal":
-        desk.signal(run, operation, value)
+        service.signal(run, operation, value)
     elif not reason:
         raise InvalidInput("give a reason; it is kept in the run's history")
     elif verb == "resolve":
         outcome, new_key = form.get("outcome", ""), "new_key" in form
-        desk.resolve(run, operation, outcome, reason, value, new_key, attempt, cause)
+        service.resolve(run, operation, outcome, reason, value, new_key, attempt, cause)
     elif verb in get_args(Verb):
-        desk.repair(cast(Verb, verb), run, reason)
+        service.repair(cast(Verb, verb), run, reason)
     else:
         raise InvalidInput("there is no such action")

@@ -6,16 +6,19 @@ from dataclasses import dataclass, field
 
 from pydantic_core import from_json
 
-from sagas.console.desk import UNFINISHED, Desk
+from sagas.console.admin_service import UNFINISHED, AdminService
 from sagas.core import keys
-from sagas.core.errors import ConfigurationError, SagaError
+from sagas.core.errors import ConfigurationError, InvalidInput, SagaError
 from sagas.core.plan import COMPENSATE, PREPARE, is_hook, step_of
 from sagas.core.state import Phase, RunState
-from sagas.definition.blueprint import Blueprint, reserved_names
+from sagas.definition.arguments import check_can_bind
+from sagas.definition.blueprint import Blueprint
 from sagas.definition.choreography import Choreography
 from sagas.definition.secrets import MARKER
 from sagas.runtime import subscribing
+from sagas.runtime.broker import serializer_of
 from sagas.runtime.engine import Engine
+from sagas.runtime.stalls import Stall
 from sagas.store.queries import Filter
 from sagas.store.reads import Snapshot
 
@@ -24,14 +27,17 @@ from sagas.store.reads import Snapshot
 class Checkup:
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    stalls: list[Stall] = field(default_factory=list)
+    is_stalled: bool = False  # in a way that starting workers with this code would not cure
     runs_in_flight: int = 0
     last_sweep_age: float | None = None
 
 
-def check(desk: Desk) -> Checkup:
-    engine, found = desk.engine, Checkup()
+def check(service: AdminService) -> Checkup:
+    engine, found = service.engine, Checkup()
     try:
         store = engine.store
+        serializer_of(engine.app)
         for saga in engine.sagas.values():
             engine.plan(saga)
             found.errors += _missing_keys(engine, saga)
@@ -41,13 +47,20 @@ def check(desk: Desk) -> Checkup:
         return found
     problems: Counter[str] = Counter()
     example: dict[str, str] = {}
+
+    def damaged(run_id: str, error: Exception) -> None:
+        problems[problem := f"a stored run cannot be read ({type(error).__name__})"] += 1
+        example[problem] = run_id
+
     ours = {
         name: subscribing.once_ours(engine, each)
         for name, each in engine.sagas.items()
         if isinstance(each, Choreography)
     }
-    for page in store.queries.each(desk.execute, Filter(states=UNFINISHED)):
-        for snapshot in store.reads.load([each.id for each in page], desk.execute):
+    for page in store.queries.each(service.execute, Filter(states=UNFINISHED)):
+        for snapshot in store.reads.load(
+            [each.id for each in page], service.execute, damaged
+        ).values():
             found.runs_in_flight += 1
             for problem in {*_stranding(engine, snapshot, ours), *_unreadable(engine, snapshot)}:
                 problems[problem] += 1
@@ -58,11 +71,14 @@ def check(desk: Desk) -> Checkup:
     ]
     found.warnings += _unserved(engine)
     found.warnings += [
-        f"{task} is paused, by {pause.by}" for task, pause in store.gates.paused().items()
+        f"{task} is paused, by {pause.by}" for task, pause in store.limits.paused().items()
     ]
-    health = desk.health()
-    found.last_sweep_age = health.last_sweep_age
-    if not health.ok:
+    health = service.health()
+    found.last_sweep_age, found.stalls = health.last_sweep_age, health.stalls
+    found.is_stalled = health.sweeping and any(
+        not (each.cause == "no_handler" and engine.task(each.task)) for each in health.stalls
+    )
+    if not health.sweeping:
         found.warnings.append("no sweep has finished lately, so timeouts and retries do not fire")
     return found
 
@@ -134,29 +150,11 @@ def _stranding(engine: Engine, snapshot: Snapshot, ours: dict[str, set[str]]) ->
 
 
 def _unbound(saga: Blueprint, name: str, snapshot: Snapshot) -> Iterator[str]:
-    placed, steps = saga.operations[name], snapshot.run.plan.positions
-    earlier = {
-        step for step, place in steps.items() if place < steps.get(step_of(name), len(steps))
-    }
-    step = snapshot.run.plan.action(name)
-    if step and bool(step.concurrency) != bool(placed.each):
-        yield f"{saga.name}.{name} has gained or lost each= (give the new step another name)"
-    for handler in placed.handlers():
-        for parameter in handler.parameters:
-            source = placed.source(parameter)
-            if source in saga.input.fields:
-                try:
-                    saga.input.stored(from_json(snapshot.input), source)
-                    continue
-                except SagaError:
-                    pass
-            elif (
-                source in reserved_names(name)
-                or (source in earlier and source in saga.steps)
-                or (source not in earlier and handler.accepts_none(parameter))
-            ):
-                continue
-            yield f"{saga.name}.{name} names {source!r}, which older runs cannot give it"
+    try:
+        handlers = saga.operations[name].handlers()
+        check_can_bind(saga, snapshot.run, from_json(snapshot.input), name, handlers)
+    except InvalidInput as error:
+        yield f"{saga.name}.{name} cannot be called: {error}"
 
 
 def _unreadable(engine: Engine, snapshot: Snapshot) -> Iterator[str]:
@@ -171,7 +169,7 @@ def _unreadable(engine: Engine, snapshot: Snapshot) -> Iterator[str]:
 
 def _unserved(engine: Engine) -> list[str]:
     store = engine.store
-    now, served = store.liveness.workers().now, store.liveness.served()
+    now, served = store.leases.workers().now, store.leases.served()
     return sorted(
         {
             f"no live worker on the queue {policy.queue} has the handlers of {saga.name}"

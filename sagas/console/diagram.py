@@ -1,6 +1,6 @@
 """Sagas, flows and runs as Mermaid flowcharts. Their names need no escaping."""
 
-from sagas.console.desk import Desk
+from sagas.console.admin_service import AdminService
 from sagas.console.views import RunView
 from sagas.core.plan import Plan, StepPlan
 from sagas.definition.choreography import Choreography
@@ -15,10 +15,10 @@ _FILLS = {
 }
 
 
-def of_saga(desk: Desk, name: str) -> str:
-    engine, saga = desk.engine, desk.saga(name)
+def of_saga(service: AdminService, name: str) -> str:
+    engine, saga = service.engine, service.saga(name)
     if isinstance(saga, Choreography):
-        return _of_flow(plan_with_subscribers(engine, saga, desk.execute).plan)
+        return _of_flow(plan_with_subscribers(engine, saga, service.execute).plan)
     plan = engine.plan(saga).plan
     lines = _chart({step.name: _label(step) for step in plan.steps}, plan.edges())
     for number, step in enumerate(plan.steps):

@@ -77,6 +77,7 @@ def waits(status: Status) -> list[str]:
         lines.append(
             f"{name} was paused by {pause.by or 'someone'}: {pause.reason or 'no reason given'}."
         )
+    lines += (f"{each}." for each in status.stalled)
     for name in status.awaits:
         until = status.steps[name].until
         lines.append(

@@ -14,16 +14,16 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from sagas.console.desk import Desk
-from sagas.store.tallies import BUCKETS, SECONDS
+from sagas.console.admin_service import AdminService
+from sagas.store.counters import BUCKETS, SECONDS
 
 
 class _Sagas(Collector):
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, service: AdminService) -> None:
+        self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        overview = self._desk.overview()
+        overview = self._service.overview()
         age = overview.health.last_sweep_age
         yield _gauges(
             "sagas_runs", "Stored runs.", "state", {str(k): n for k, n in overview.counts.items()}
@@ -33,12 +33,17 @@ class _Sagas(Collector):
             "Since a parked run last changed.",
             overview.oldest_parked_age or 0,
         )
-        yield _gauges(
-            "sagas_outbox_lag_seconds",
-            "Since the oldest waiting message was sent.",
-            "queue",
-            overview.outbox_lag,
+        yield _gauges("sagas_ready", "Work that waits for a worker.", "queue", overview.ready)
+        for name in ("sagas_ready_age_seconds", "sagas_outbox_lag_seconds"):
+            yield _gauges(
+                name, "Since the oldest of it became ready.", "queue", overview.outbox_lag
+            )
+        stalled = GaugeMetricFamily(
+            "sagas_stalled_seconds", "Work that does not move.", labels=["queue", "task", "cause"]
         )
+        for each in overview.health.stalls:
+            stalled.add_metric([each.queue, each.task, each.cause], each.seconds)
+        yield stalled
         yield GaugeMetricFamily(
             "sagas_last_sweep_seconds", "Since a sweep finished.", inf if age is None else age
         )
@@ -52,7 +57,7 @@ class _Sagas(Collector):
         durations = HistogramMetricFamily(
             "sagas_attempt_duration_seconds", "From claim to report.", labels=labels
         )
-        for task, counts in sorted(self._desk.engine.store.tallies.read().items()):
+        for task, counts in sorted(self._service.engine.store.counters.read().items()):
             names = task.split(".", 2)[1:]
             totals = accumulate(counts.pop(str(bound), 0) for bound in BUCKETS)
             buckets = list(zip(map(floatToGoString, BUCKETS), totals, strict=True))
@@ -62,8 +67,8 @@ class _Sagas(Collector):
         yield from (attempts, durations)
 
 
-def exposition(desk: Desk) -> bytes:
-    return generate_latest(_Sagas(desk))
+def exposition(service: AdminService) -> bytes:
+    return generate_latest(_Sagas(service))
 
 
 def _gauges(name: str, about: str, label: str, values: Mapping[str, float]) -> Metric:

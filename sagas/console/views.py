@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -12,7 +12,8 @@ from sagas.console.explain import Explanation, explanations, waits
 from sagas.core import keys
 from sagas.core.state import Failure, State
 from sagas.definition.context import Event
-from sagas.store.gates import Pause
+from sagas.runtime.stalls import Stall
+from sagas.store.limits import Pause
 from sagas.store.queries import Summary
 
 
@@ -63,6 +64,8 @@ class Page:
 class Health:
     ok: bool
     last_sweep_age: float | None
+    sweeping: bool = False
+    stalls: list[Stall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ class Overview:
     now: datetime
     counts: dict[State, int]
     oldest_parked_age: float | None
-    outbox_lag: dict[str, float]  # by queue
+    ready: dict[str, int]  # work, by queue
+    outbox_lag: dict[str, float]  # the age of the oldest of it
     paused: dict[str, Pause]  # by task
     health: Health
 

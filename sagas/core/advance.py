@@ -4,7 +4,7 @@ from math import inf
 
 from sagas.core import children, choreography, claims, fanout, locks, sequence, signals, unwinding
 from sagas.core.draft import Draft
-from sagas.core.events import Notice
+from sagas.core.events import LifecycleEvent
 from sagas.core.evidence import fail, park
 from sagas.core.moves import Fail, Park, Send, in_flight, next_move
 from sagas.core.plan import COMPENSATE, HOOK, PREPARE, FlowPlan, action_of, is_hook, step_of
@@ -35,7 +35,9 @@ def advance(draft: Draft) -> None:
         locks.follow_state(draft)
     run.due_at, still_live = stalls_at, []
     for operation in draft.edit_live():
-        run.due_at = min(run.due_at, _queue_work(draft, operation), _claims_lapse_at(operation))
+        queued_until = _queue_work(draft, operation)
+        lapses_at = max(_claims_lapse_at(operation), draft.grace_until)
+        run.due_at = min(run.due_at, queued_until, lapses_at)
         if operation.phase is Phase.OPEN or operation.hold or operation.quiet_at(0) == inf:
             still_live.append(operation.name)
     draft.progress.live = tuple(still_live)
@@ -75,6 +77,7 @@ def _conclude(draft: Draft, operation: Operation) -> None:
     position = run.position(action_of(name))
     if operation.phase is Phase.FAILED:
         if name.endswith(COMPENSATE):
+            # Rule: a compensation that fails parks.
             park(draft, operation, Cause.FAILED, f"the compensation failed: {operation.reason}")
         elif not step or step.best_effort:
             return
@@ -82,12 +85,14 @@ def _conclude(draft: Draft, operation: Operation) -> None:
             park(
                 draft, operation, Cause.FAILED, f"it must succeed, and did not: {operation.reason}"
             )
+        # Rule: a failure after the pivot parks.
         elif run.past_pivot:
             park(draft, operation, Cause.FAILED, f"it failed after the pivot: {operation.reason}")
         elif not run.unwinding:
             unwinding.begin(draft, Failure(name.removesuffix(PREPARE), operation.reason))
     elif run.unwinding and position is not None:
         unwinding.return_to(draft, operation, position)
+        # Rule: a pivot's late success parks.
         if name in draft.plan.pivots and operation.phase is Phase.DONE and not operation.tolerated:
             park(draft, operation, Cause.PIVOT, "the pivot succeeded after unwinding had begun")
 
@@ -109,7 +114,7 @@ def _go_on_in_flow(draft: Draft, flow: FlowPlan) -> bool:
 
 def _enter_state(draft: Draft) -> None:
     run, before, busy = draft.run, draft.before, in_flight(draft.run)
-    at_end = run.progress.ended if run.plan.flow else run.progress.cursor == len(run.actions)
+    at_end = run.progress.ended if run.plan.flow else run.progress.cursor == run.action_count
     if holds := run.holds:
         run.state = State.MANUAL_INTERVENTION
     elif run.unwinding:
@@ -120,7 +125,7 @@ def _enter_state(draft: Draft) -> None:
         run.state = State.PENDING
     for name, hold in holds.items():
         if hold != before.holds.get(name):
-            draft.note("parked", name, len(run.operations[name].attempts) or None, hold.reason)
+            draft.note("parked", name, run.operations[name].attempt_count or None, hold.reason)
     if run.state is before.state:
         return
     if run.progress.parent and (run.state in RESTING or before.state in RESTING):
@@ -129,20 +134,20 @@ def _enter_state(draft: Draft) -> None:
         draft.progress.arrivals += 1
         if not holds:
             draft.note(run.state)
-            draft.notices.append(_notice(draft))
+            draft.lifecycle.append(_lifecycle_event(draft))
         for hook in draft.plan.hooks:
             if hook.startswith(f"{HOOK}{run.state}."):
                 draft.open(f"{hook}:{draft.progress.arrivals}")
 
 
-def _notice(draft: Draft) -> Notice:
+def _lifecycle_event(draft: Draft) -> LifecycleEvent:
     run, plan = draft.run, draft.plan
     if plan.flow:
         kind = plan.flow.fails if run.unwinding else plan.flow.completes
     else:
         words = f"{plan.saga}_{run.state}".replace("-", "_").split("_")
         kind = "".join(word[:1].upper() + word[1:] for word in words)
-    return Notice(
+    return LifecycleEvent(
         run.id, plan.saga, kind, run.state, run.progress.arrivals, draft.now, plan.publish
     )
 
@@ -152,6 +157,7 @@ def _queue_work(draft: Draft, operation: Operation) -> float:
     queued, operation.queued = operation.queued, None
     if operation.phase is not Phase.OPEN:
         return inf
+    # Rule: nothing is sent without the run's locks.
     halted = draft.run.state is State.MANUAL_INTERVENTION or draft.run.lacks_locks
     if halted and not is_hook(operation.name):
         return inf
@@ -162,7 +168,7 @@ def _queue_work(draft: Draft, operation: Operation) -> float:
         return inf
     if move.at > draft.now:
         return min(move.at, move.until)
-    number = (operation.lookups if move.lookup else len(operation.attempts)) + 1
+    number = (operation.lookups if move.lookup else operation.attempt_count) + 1
     if queued is None or (queued.lookup, queued.number) != (move.lookup, number):
         queued = Queued(move.lookup, number, draft.plan.policy(operation.name).queue, draft.now)
         if claims.take_up_offer(draft, operation, queued):

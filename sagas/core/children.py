@@ -1,7 +1,7 @@
-"""A step that is a run of another saga. The two runs keep each other informed by letter."""
+"""A step that is a run of another saga. The two runs inform each other by internal messages."""
 
 from sagas.core.draft import Draft
-from sagas.core.events import Answer, Errand, Letter, Outcome
+from sagas.core.events import Answer, InternalMessage, MessageKind, Outcome
 from sagas.core.evidence import dispute, fail, finish
 from sagas.core.fanout import stored_result
 from sagas.core.plan import COMPENSATE, action_of
@@ -16,15 +16,17 @@ def tell_parent(draft: Draft, parent: Parent) -> None:
     child = Child(run.id, progress.told_parent, run.state, reason, run.past_pivot)
     results = None
     if run.state is State.COMPLETED:
-        pairs = (f'"{name}":{stored_result(run, name) or "null"}' for name in run.actions)
+        pairs = (f'"{name}":{stored_result(run, name) or "null"}' for name in run.plan.names)
         results = f"{{{','.join(pairs)}}}"
-    letter_id = f"{run.id}:news:{child.sequence}"
+    message_id = f"{run.id}:news:{child.sequence}"
     to = (parent.run_id, parent.operation)
-    draft.letters.append(Letter(letter_id, Errand.NEWS, *to, child=child, results=results))
+    draft.messages.append(
+        InternalMessage(message_id, MessageKind.NEWS, *to, child=child, results=results)
+    )
 
 
-def hear(draft: Draft, letter: Letter) -> None:
-    operation, child = draft.edit(letter.subject), letter.child
+def hear(draft: Draft, message: InternalMessage) -> None:
+    operation, child = draft.edit(message.subject), message.child
     if not (child and operation.child) or child.sequence <= operation.child.sequence:
         return
     operation.child = child
@@ -34,7 +36,7 @@ def hear(draft: Draft, letter: Letter) -> None:
     if child.state is State.MANUAL_INTERVENTION and not operation.hold:
         operation.hold = Hold(Cause.CHILD, f"its run {child.run_id} is parked at {child.reason}")
     elif child.state is State.COMPLETED and operation.phase is Phase.OPEN:
-        finish(draft, operation, Answer(Outcome.DONE, value=letter.results), operation.key)
+        finish(draft, operation, Answer(Outcome.DONE, value=message.results), operation.key)
     elif child.state is State.FAILED and operation.phase is Phase.OPEN:
         fail(draft, operation, child.reason)
     elif child.state is State.FAILED and operation.phase is Phase.DONE and not draft.run.unwinding:
@@ -45,6 +47,7 @@ def conclude(draft: Draft, operation: Operation) -> None:
     """For an open action or compensation. Undoing a child that still runs is cancelling it."""
     action = draft.run.operations[action_of(operation.name)]
     child, undoes = action.child, operation.name.endswith(COMPENSATE)
+    # Rule: a child's step is undone only once the child has failed.
     if undoes and (child is None or child.state is State.FAILED):
         draft.note("done", operation.name)
         finish(draft, operation, Answer(Outcome.DONE, value="null"), operation.key)
@@ -52,4 +55,6 @@ def conclude(draft: Draft, operation: Operation) -> None:
         fail(draft, operation, f"its run {child.run_id} is past its pivot")
     elif child and draft.run.unwinding and not action.told_to_undo and not draft.run.lacks_locks:
         draft.edit(action.name).told_to_undo = True
-        draft.letters.append(Letter(f"{child.run_id}:undo", Errand.UNDO, child.run_id))
+        draft.messages.append(
+            InternalMessage(f"{child.run_id}:undo", MessageKind.UNDO, child.run_id)
+        )

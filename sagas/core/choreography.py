@@ -1,19 +1,29 @@
 """How a flow goes on: each event is delivered to its subscribers, whose results are events."""
 
-from collections import Counter
 from math import inf
 
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
 from sagas.core.events import Emit, Tick
+from sagas.core.items import whole
 from sagas.core.moves import UNWANTED
 from sagas.core.plan import FlowPlan, Subscription
-from sagas.core.state import RESTING, Cause, Emitted, Hold, Phase, RunState
+from sagas.core.state import (
+    FROM_APP,
+    LATER_EVENT,
+    LATER_STEP,
+    RESTING,
+    Cause,
+    Emitted,
+    Hold,
+    Operation,
+    Phase,
+    RunState,
+)
 
-# Two operations without a handler: one holds a stalled flow, the other an application's event.
-STALL = "flow.deadline"
-FROM_APP = "event."
+STALL = "flow.deadline"  # an operation without a handler, which parks a stalled flow
 MAX_EVENTS = 1000
+IN_PROGRESS = 32  # events and deliveries; later ones are stored as items
 
 
 def emit(draft: Draft, event: Emit) -> None:
@@ -22,7 +32,7 @@ def emit(draft: Draft, event: Emit) -> None:
         return
     if draft.run.unwinding or draft.progress.ended:
         raise Refused("the flow has " + ("failed" if draft.run.unwinding else "completed"))
-    if len(draft.progress.events) >= MAX_EVENTS:
+    if draft.run.event_count >= MAX_EVENTS:
         raise Refused(f"the flow has had {MAX_EVENTS:,} events, which is the limit")
     operation = draft.open(name)
     operation.phase, operation.result = Phase.DONE, event.answer.value
@@ -41,7 +51,9 @@ def admit_subscribers(draft: Draft, tick: Tick) -> None:
             if step.on not in (carried_on if step.emits else taken):
                 newcomers.append(each)
     if newcomers and not draft.progress.ended:
+        draft.run.operations = whole(draft.run.operations)  # in one request, as all are needed
         draft.progress.joined += tuple(newcomers)
+        draft.progress.delivered = ()
         draft.plan = draft.run.plan = plan.joined_by(newcomers)
         for each in newcomers:
             draft.note("subscribed", each.name)
@@ -56,30 +68,34 @@ def record_events(draft: Draft, flow: FlowPlan) -> None:
         if operation.phase is not Phase.OPEN and operation.name != STALL:
             if earlier is None or earlier.phase is not operation.phase:
                 moved(draft)
-        step, undoable = draft.plan.action(operation.name), operation.name in run.actions
+        step = draft.plan.action(operation.name)
+        undoable = run.position(operation.name) is not None
         if operation.emits and operation.emits != flow.completes:
-            _announce(draft, Emitted(operation.emits, operation.name, bool(step) and not undoable))
+            final = bool(step) and not undoable
+            _announce_once(draft, operation, Emitted(operation.emits, operation.name, final))
         elif operation.phase is Phase.FAILED and step and step.failure and undoable:
             if operation.reason != UNWANTED and not operation.hold:
-                _announce(draft, Emitted(step.failure, operation.name, run.unwinding))
+                event = Emitted(step.failure, operation.name, run.unwinding)
+                _announce_once(draft, operation, event)
 
 
 def deliver(draft: Draft) -> bool:
     """Opens an operation for each subscriber that an event has not reached. True if any."""
-    run, progress = draft.run, draft.progress
-    seen: Counter[str] = Counter()
-    opened = False
-    for index, event in enumerate(progress.events[:MAX_EVENTS]):
-        seen[event.name] += 1
+    run, progress, opened = draft.run, draft.progress, False
+    seen = dict(progress.delivered)
+    for index in range(sum(seen.values()), min(run.event_count, MAX_EVENTS)):
+        event = run.event(index)
+        count = seen[event.name] = seen.get(event.name, 0) + 1
         if not event.final and (run.unwinding or progress.ended):
             continue
         for step in draft.plan.steps:
-            name = step.name if seen[event.name] == 1 else f"{step.name}[{seen[event.name]}]"
+            name = step.name if count == 1 else f"{step.name}[{count}]"
             if step.on == event.name and name not in run.operations:
-                draft.open(name).event, opened = index, True
+                delivery, opened = draft.open(name), True
+                delivery.event = index
                 if not event.final:
-                    progress.trail += (name,)
-                    progress.cursor = len(progress.trail) - 1
+                    _add_to_trail(draft, delivery)
+    progress.delivered = tuple(seen.items())
     return opened
 
 
@@ -91,6 +107,7 @@ def end(draft: Draft, flow: FlowPlan) -> bool:
     if failure := draft.progress.failure:
         last = Emitted(flow.fails, failure.step or "", final=True)
     else:
+        # An operation that has emitted this is always loaded; see `RunState.needs`.
         sources = (each.name for each in run.operations.values() if each.emits == flow.completes)
         if (source := min(sources, default=None)) is None:
             return False
@@ -126,16 +143,41 @@ def watch(draft: Draft, flow: FlowPlan, busy: bool) -> float:
 def _why(run: RunState) -> str:
     if waiting := [each.name for each in run.live() if each.phase is Phase.OPEN]:
         return f"it waits for {', '.join(waiting)}"
-    if len(run.progress.events) > MAX_EVENTS:
+    if run.event_count > MAX_EVENTS:
         return f"it is past the limit of {MAX_EVENTS:,} events"
-    last = run.progress.events[-1].name
+    last = run.event(run.event_count - 1).name
     if any(step.on == last for step in run.plan.steps):
         return f"no event has followed {last}"
     return f"nobody subscribes to {last}"
 
 
+def _announce_once(draft: Draft, source: Operation, event: Emitted) -> None:
+    early = ((each.name, each.source) for each in draft.progress.events)
+    if event.name not in source.announced and (event.name, event.source) not in early:
+        if len(draft.progress.events) >= IN_PROGRESS:
+            source.announced += (event.name,)
+        _announce(draft, event)
+
+
 def _announce(draft: Draft, event: Emitted) -> None:
-    events = draft.progress.events
-    if not any((each.name, each.source) == (event.name, event.source) for each in events):
+    if len(draft.progress.events) < IN_PROGRESS:
         draft.progress.events += (event,)
-        draft.note("emitted", event.source or None, detail=event.name)
+    else:
+        _record(draft, LATER_EVENT.format(draft.run.event_count), event)
+        draft.progress.later_events += 1
+    draft.note("emitted", event.source or None, detail=event.name)
+
+
+def _add_to_trail(draft: Draft, delivery: Operation) -> None:
+    progress = draft.progress
+    progress.cursor = draft.run.action_count
+    if len(progress.trail) < IN_PROGRESS:
+        progress.trail += (delivery.name,)
+    else:
+        _record(draft, LATER_STEP.format(progress.cursor), Emitted(delivery.name))
+        delivery.place, progress.later_steps = progress.cursor, progress.later_steps + 1
+
+
+def _record(draft: Draft, name: str, content: Emitted) -> None:
+    operation = draft.open(name)
+    operation.phase, operation.record = Phase.DONE, content

@@ -1,15 +1,23 @@
 """Queued work becomes a worker's claim."""
 
+from math import inf
+from operator import attrgetter
+
 from sagas.core import keys
 from sagas.core.draft import Draft
-from sagas.core.events import Admission, Take
+from sagas.core.events import Admission, ClaimRequested
 from sagas.core.moves import Send, next_move
 from sagas.core.state import Attempt, Claim, Operation, Queued
 
 BARRIER_KEY_TTL = 1e10  # for good
+KEPT_ATTEMPTS = 3
+_kind = attrgetter(
+    *("key", "key_ttl", "settle", "atomic", "guarded", "standing"),
+    *("reported", "accepted", "answered"),
+)
 
 
-def take(draft: Draft, event: Take) -> None:
+def take(draft: Draft, event: ClaimRequested) -> None:
     operation = draft.edit(event.operation)
     # The rules are applied again: time has passed, and this worker's code may be newer.
     move = next_move(draft.run, operation, draft.now)
@@ -18,18 +26,18 @@ def take(draft: Draft, event: Take) -> None:
 
 
 def take_up_offer(draft: Draft, operation: Operation, work: Queued) -> bool:
-    """Whether the worker that is reporting has claimed this, so that no message is needed."""
+    """Whether the worker that is reporting has claimed this, so that it need not be queued."""
     offer, policy = draft.offer, draft.plan.policy(operation.name)
     if offer is None or policy.remote or policy.limited:
         return False
-    if not offer.suits(draft.message(operation.name, work)):
+    if not offer.takes(work.queue, keys.task_name(draft.plan.saga, operation.name, work.lookup)):
         return False
     draft.offer = None
-    event = Take(operation.name, work.lookup, work.number, offer.token, offer.lease)
+    event = ClaimRequested(operation.name, work.lookup, work.number, offer.token, offer.lease)
     return _claim(draft, operation, event)
 
 
-def _claim(draft: Draft, operation: Operation, event: Take) -> bool:
+def _claim(draft: Draft, operation: Operation, event: ClaimRequested) -> bool:
     lacks_barrier = not event.guarded and any(each.guarded for each in operation.in_doubt)
     if event.token in operation.heard or (lacks_barrier and not event.lookup):
         return False
@@ -53,8 +61,20 @@ def _claim(draft: Draft, operation: Operation, event: Take) -> bool:
         )
         operation.attempts.append(attempt)
         task = keys.task_name(draft.plan.saga, operation.name)
-        message_id = keys.command_key(draft.run.id, operation.name, event.number)
-        draft.claims = Admission(task, event.token, message_id, policy)
+        draft.claims += (Admission(task, event.token, policy),)
+        _omit_a_repetition(operation)
         operation.lookup, operation.asked, operation.lookup_at = None, 0, 0
-    draft.note("asked" if event.lookup else "claimed", operation.name, len(operation.attempts))
+    draft.note("asked" if event.lookup else "claimed", operation.name, operation.attempt_count)
     return True
+
+
+def _omit_a_repetition(operation: Operation) -> None:
+    """Of three ended attempts that are alike, no rule learns anything from the middle one."""
+    if len(operation.attempts) > KEPT_ATTEMPTS:
+        first, middle, last = operation.attempts[-4:-1]
+        ended = middle.reported and (middle.stopped_at or inf) <= (last.stopped_at or 0)
+        # Patience with network errors is counted from the first attempt of a renewed budget.
+        begins_budget = first.number <= operation.forgiven < middle.number
+        if ended and not begins_budget and _kind(first) == _kind(middle) == _kind(last):
+            del operation.attempts[-3]
+            operation.omitted += 1

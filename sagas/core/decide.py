@@ -1,6 +1,5 @@
 """The one way in which a run changes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from sagas.core import (
@@ -16,49 +15,47 @@ from sagas.core import (
 )
 from sagas.core.advance import advance, stranded_at
 from sagas.core.draft import Draft
-from sagas.core.errors import NotFound, Refused
+from sagas.core.errors import Refused
 from sagas.core.events import (
     Answer,
     Cancel,
+    ClaimRequested,
     Effects,
     Emit,
-    Errand,
     Event,
-    Finding,
-    Letter,
-    Message,
+    InternalMessage,
+    MessageKind,
     Offer,
     Outcome,
-    Renew,
+    ReconcileResult,
     Reply,
     Report,
     Resolve,
+    RetryRequested,
     Signal,
     Start,
-    Take,
     Tick,
+    Work,
 )
 from sagas.core.state import Attempt, Cause, Claim, Operation, RunState
-
-Decision = Callable[[RunState, float], tuple[RunState, Effects]]
 
 
 def decide(
     run: RunState, event: Event, now: float, offer: Offer | None = None
 ) -> tuple[RunState, Effects]:
     if run.progress.pruned:
-        if isinstance(event, Take | Report | Finding | Letter | Tick):
+        if isinstance(event, ClaimRequested | Report | ReconcileResult | InternalMessage | Tick):
             return run, Effects()
         raise Refused(f"the run was {run.state}, and has been pruned")
     draft = Draft(run, now)
     match event:
-        case Report() | Finding():
+        case Report() | ReconcileResult():
             if event.operation not in run.operations:
                 return run, Effects()
             if event.answer.outcome is not Outcome.HANDED_BACK:
                 draft.offer = offer
             _hear(draft, event)
-        case Take():
+        case ClaimRequested():
             if not is_queued(run, event):
                 return run, Effects()
             claims.take(draft, event)
@@ -70,13 +67,14 @@ def decide(
             choreography.emit(draft, event)
         case Signal():
             signals.receive(draft, event)
-        case Letter(errand=Errand.NEWS):
+        case InternalMessage(kind=MessageKind.NEWS):
             children.hear(draft, event)
-        case Letter(errand=Errand.UNDO):
+        case InternalMessage(kind=MessageKind.UNDO):
             repairs.undo_for_parent(draft)
-        case Letter(errand=Errand.ADMIT):
+        case InternalMessage(kind=MessageKind.ADMIT):
             locks.admit(draft, event)
         case Tick():
+            draft.grace_until = event.grace_until
             if run.plan.flow:
                 choreography.admit_subscribers(draft, event)
             for operation in draft.edit_live():
@@ -84,28 +82,17 @@ def decide(
                 _watch_queue(draft, operation, event)
         case Cancel():
             repairs.cancel(draft, event)
-        case Renew():
+        case RetryRequested():
             repairs.retry(draft, event)
         case Resolve():
             repairs.resolve(draft, event)
     advance(draft)
-    if isinstance(event, Renew):
+    if isinstance(event, RetryRequested):
         repairs.check_retry_helped(draft)
     return draft.run, draft.effects()
 
 
-def deciding(event: Event, saga: str | None = None, offer: Offer | None = None) -> Decision:
-    """With `saga`, a run of another is taken for missing."""
-
-    def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
-        if saga is not None and saga != run.plan.saga:
-            raise NotFound(f"{saga} has no run {run.id}")
-        return decide(run, event, now, offer)
-
-    return decision
-
-
-def is_queued(run: RunState, work: Message | Take) -> bool:
+def is_queued(run: RunState, work: Work | ClaimRequested) -> bool:
     known = run.operations.get(work.operation)
     queued = known.queued if known else None
     return queued is not None and (queued.lookup, queued.number) == (work.lookup, work.number)
@@ -118,13 +105,13 @@ def held(run: RunState, token: str) -> tuple[str, Claim] | None:
     return None
 
 
-def ending(operation: str, claim: Claim, answer: Answer) -> Report | Finding:
+def ending(operation: str, claim: Claim, answer: Answer) -> Report | ReconcileResult:
     if isinstance(claim, Attempt):
         return Report(operation, claim.token, answer)
-    return Finding(operation, claim.token, claim.key, answer)
+    return ReconcileResult(operation, claim.token, claim.key, answer)
 
 
-def _hear(draft: Draft, event: Report | Finding) -> None:
+def _hear(draft: Draft, event: Report | ReconcileResult) -> None:
     not_entered = event.answer.outcome in (Outcome.HANDED_BACK, Outcome.UNBOUND)
     if not_entered and draft.plan.policy(event.operation).remote:
         replies.give_up_claim(draft, event.operation, event.token)

@@ -1,7 +1,14 @@
 """A run being changed by one event. The run that came in is left as it was."""
 
-from sagas.core import keys
-from sagas.core.events import Admission, Effects, Entry, Errand, Letter, Message, Notice, Offer
+from sagas.core.events import (
+    Admission,
+    Effects,
+    Entry,
+    InternalMessage,
+    LifecycleEvent,
+    Offer,
+    Work,
+)
 from sagas.core.state import Attempt, Claim, Operation, Queued, RunState, shallow_copy
 
 
@@ -13,9 +20,10 @@ class Draft:
         self.run = shallow_copy(before)
         self.run.progress = self.progress = shallow_copy(before.progress)
         self.run.operations = before.operations.copy()
-        self.notices: list[Notice] = []
-        self.letters: list[Letter] = []
-        self.claims: Admission | None = None
+        self.lifecycle: list[LifecycleEvent] = []
+        self.messages: list[InternalMessage] = []
+        self.claims: tuple[Admission, ...] = ()
+        self.grace_until = 0.0  # no claim lapses before this
         self.offer: Offer | None = None
         self._edited: dict[str, Operation] = {}
         self._originals: dict[str, Operation | None] = {}
@@ -30,7 +38,7 @@ class Draft:
     def edit(self, name: str) -> Operation:
         """The operation, which is live until `advance` has looked at it."""
         if name not in self._edited:
-            self._originals[name] = original = self.before.operations[name]
+            self._originals[name] = original = self.run.operations[name]
             self.run.operations[name] = self._edited[name] = original.copy()
         if name not in self.progress.live:
             self.progress.live += (name,)
@@ -53,34 +61,40 @@ class Draft:
         self._notes.append(Entry(event, self.run.state, operation, attempt, detail, by))
 
     def effects(self) -> Effects:
-        changed, send, withdraw, letters = [], [], [], list(self.letters)
+        changed, send, withdraw, released = [], [], [], []
         for name, operation in self._edited.items():
             earlier = self._originals[name]
             if earlier is not None and operation == earlier:
                 continue
             changed.append(name)
             if (was := earlier and earlier.queued) is not operation.queued:
-                old = [self.message(name, was)] if was else []
-                new = [self.message(name, operation.queued)] if operation.queued else []
+                old = [work_of(self.run, name, was)] if was else []
+                new = [work_of(self.run, name, operation.queued)] if operation.queued else []
                 if old != new:
                     withdraw += old
                     send += new
             for attempt in earlier.attempts if earlier else ():
                 if _counts(attempt) and not _counts(operation.claim(attempt.token)):
-                    task, token = keys.task_name(self.plan.saga, name), attempt.token
-                    letters.append(Letter(token, Errand.VACATE, self.run.id, task, token))
+                    released.append(attempt.token)
         for entry in self._notes:
             entry.state = self.run.state
-        mail = (tuple(send), tuple(withdraw), tuple(self.notices), tuple(letters))
-        return Effects(frozenset(changed), tuple(self._notes), *mail, self.claims)
+        return Effects(
+            frozenset(changed),
+            tuple(self._notes),
+            tuple(send),
+            tuple(withdraw),
+            tuple(self.lifecycle),
+            tuple(self.messages),
+            self.claims,
+            tuple(released),
+        )
 
-    def message(self, name: str, work: Queued) -> Message:
-        policy = self.plan.policy(name)
-        remote = policy.remote_lookup if work.lookup else policy.remote
-        address = (self.run.id, self.plan.saga, name, work.lookup, work.number)
-        batchable = policy.batchable and work.number == 1 and not work.lookup
-        ahead = batchable and policy.claimable_ahead
-        return Message(*address, work.queue, policy.timeout, remote, batchable, ahead)
+
+def work_of(run: RunState, name: str, queued: Queued) -> Work:
+    policy = run.plan.policy(name)
+    remote = policy.remote_lookup if queued.lookup else policy.remote
+    address = (run.id, run.plan.saga, name, queued.lookup, queued.number)
+    return Work(*address, queued.queue, policy.timeout, remote)
 
 
 def _counts(claim: Claim | None) -> bool:

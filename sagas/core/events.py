@@ -4,7 +4,7 @@ None of these is ever changed. The ones that every step makes are not frozen, si
 dataclass takes four times as long to make.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -24,6 +24,9 @@ class Outcome(StrEnum):
     HANDED_BACK = auto()  # not entered: the claim grew old first
 
 
+EFFECTS = (Outcome.DONE, Outcome.ACCEPTED)
+
+
 @dataclass(slots=True)
 class Answer:
     """What a handler, reconciler or operator said. Done without a value could not be stored."""
@@ -36,6 +39,7 @@ class Answer:
     emits: str = ""  # the event that the value is
     shape: Shape | None = None  # from a `prepare`
     child: str = ""  # the run that it started
+    network_error: bool = False  # why it is unknown, as opposed to a bug in the handler
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Start:
 
 
 @dataclass(slots=True)
-class Take:
+class ClaimRequested:
     """A worker asks for queued work. It has the claim if the run then holds its token."""
 
     operation: str
@@ -65,7 +69,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Finding:
+class ReconcileResult:
     """A lookup under the key of generation `key` ended."""
 
     operation: str
@@ -100,24 +104,21 @@ class Signal:
     by: str = ""
 
 
-class Errand(StrEnum):
+class MessageKind(StrEnum):
     NEWS = auto()  # from a child to its parent
     UNDO = auto()  # from a parent to its child
     ADMIT = auto()  # to a run that now holds its locks
-    # These two are for the store, which has the queues for locks and limits.
-    LOCKS = auto()  # this run has come to want its locks, or is done with them
-    VACATE = auto()  # an attempt no longer counts as in flight
+    LOCKS = auto()  # to the queues for locks: this run has joined them, or left them
 
 
 @dataclass(frozen=True)
-class Letter:
+class InternalMessage:
     """How one run's commit reaches another: through the outbox, at least once, in any order."""
 
     id: str
-    errand: Errand
+    kind: MessageKind
     run_id: str
-    subject: str = ""  # the parent's operation, or the limited task
-    token: str = ""
+    subject: str = ""  # the parent's operation
     tenure: int = 0
     child: Child | None = None
     results: str | None = None
@@ -129,7 +130,7 @@ class Tick:
 
     leases: Mapping[str, float] = field(default_factory=dict)  # by claim token
     served: Mapping[tuple[str, str], float] = field(default_factory=dict)  # by queue and task
-    # Workers that were cut off from the database are not counted as gone before this time.
+    # Workers that were cut off from the database have until this time to renew and to report.
     grace_until: float = 0
     subscriptions: Mapping[str, Sequence[Subscription]] = field(default_factory=dict)  # by flow
     gated: Collection[str] = ()  # tasks whose work waits for a limit or a pause, not for a worker
@@ -142,7 +143,7 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Renew:
+class RetryRequested:
     """The operator's `retry`."""
 
     reason: str = ""
@@ -163,16 +164,16 @@ class Resolve:
 
 Event = (
     Start
-    | Take
+    | ClaimRequested
     | Report
-    | Finding
+    | ReconcileResult
     | Reply
     | Emit
     | Signal
-    | Letter
+    | InternalMessage
     | Tick
     | Cancel
-    | Renew
+    | RetryRequested
     | Resolve
 )
 
@@ -190,7 +191,9 @@ class Entry:
 
 
 @dataclass(slots=True)
-class Message:
+class Work:
+    """An attempt or a lookup that is ready for a worker."""
+
     run_id: str
     saga: str
     operation: str
@@ -199,8 +202,6 @@ class Message:
     queue: str
     timeout: float
     remote: str = ""
-    batchable: bool = False
-    claimable_ahead: bool = False
 
     @property
     def id(self) -> str:
@@ -212,8 +213,8 @@ class Message:
 
 
 @dataclass(slots=True)
-class Notice:
-    """A lifecycle event, for whoever listens."""
+class LifecycleEvent:
+    """That a run has completed or failed, for whoever listens."""
 
     run_id: str
     saga: str
@@ -235,47 +236,56 @@ class Notice:
 
 @dataclass(slots=True)
 class Offer:
-    """A worker that reports will take the first new work that suits it, in the same commit."""
+    """A worker that reports will claim the first new work on its queue, in the same commit."""
 
     token: str
     lease: float
-    suits: Callable[[Message], bool]
+    queue: str
+    refused: Collection[str] = ()  # tasks
+    only: str | None = None
+
+    def takes(self, queue: str, task: str) -> bool:
+        return queue == self.queue and task not in self.refused and self.only in (None, task)
 
 
 @dataclass(slots=True)
 class Admission:
-    """The attempt that a commit claims, which a pause or a limit may forbid."""
+    """An attempt that a commit claims, which a pause or a limit may forbid."""
 
     task: str
     token: str
-    message_id: str
     policy: Policy
 
 
 @dataclass(slots=True)
 class Effects:
-    """What to commit with the new state. Messages are published only after that."""
+    """What to commit with the new state."""
 
     changed: frozenset[str] = frozenset()  # names of operations
     history: tuple[Entry, ...] = ()
-    send: tuple[Message, ...] = ()
-    withdraw: tuple[Message, ...] = ()
-    notices: tuple[Notice, ...] = ()
-    letters: tuple[Letter, ...] = ()
-    claims: Admission | None = None
+    send: tuple[Work, ...] = ()
+    withdraw: tuple[Work, ...] = ()
+    lifecycle: tuple[LifecycleEvent, ...] = ()
+    messages: tuple[InternalMessage, ...] = ()
+    claims: tuple[Admission, ...] = ()
+    released: tuple[str, ...] = ()  # tokens of attempts that no longer count as in flight
 
     def __bool__(self) -> bool:
         return bool(self.changed or self.history)
 
     def then(self, later: "Effects") -> "Effects":
-        """Both decisions as one commit: a message that is claimed at once is never sent."""
-        unsent = {each.id for each in self.send} & {each.id for each in later.withdraw}
+        """Both decisions as one commit. Work that one adds and the other removes is in neither."""
         return Effects(
             self.changed | later.changed,
             self.history + later.history,
-            tuple(each for each in self.send if each.id not in unsent) + later.send,
-            self.withdraw + tuple(each for each in later.withdraw if each.id not in unsent),
-            self.notices + later.notices,
-            self.letters + later.letters,
-            self.claims or later.claims,
+            _without(self.send, later.withdraw) + _without(later.send, self.withdraw),
+            _without(self.withdraw, later.send) + _without(later.withdraw, self.send),
+            self.lifecycle + later.lifecycle,
+            self.messages + later.messages,
+            self.claims + later.claims,
+            self.released + later.released,
         )
+
+
+def _without(work: tuple[Work, ...], others: tuple[Work, ...]) -> tuple[Work, ...]:
+    return tuple(each for each in work if each not in others)

@@ -1,10 +1,11 @@
 """What reports, lookups and silence prove about an operation."""
 
+from math import inf
 from zlib import crc32
 
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
-from sagas.core.events import Answer, Finding, Outcome, Report, Tick
+from sagas.core.events import Answer, Outcome, ReconcileResult, Report, Tick
 from sagas.core.state import Attempt, Cause, Child, Hold, Operation, Phase, Standing
 
 MAX_LOOKUP_DELAY = 60
@@ -23,6 +24,7 @@ def report(draft: Draft, event: Report) -> None:
         return
     late = attempt.standing is not Standing.RUNNING and not attempt.answered
     if attempt.atomic and answer.outcome is Outcome.DONE:
+        # Rule: a revoked atomic attempt cannot commit.
         if late or draft.now > attempt.deadline:
             raise Refused("the attempt was revoked, so its transaction must not commit")
     elif attempt.atomic and answer.outcome is Outcome.UNKNOWN:
@@ -42,18 +44,20 @@ def report(draft: Draft, event: Report) -> None:
             _succeeded(draft, operation, attempt, answer)
         case Outcome.UNKNOWN:
             _errored(draft, operation, attempt, answer.reason)
+            _excuse(draft, operation, answer)
         case Outcome.ACCEPTED:
             _accepted(draft, operation, attempt, answer.after or 0)
         case Outcome.REJECTED:
             _rejected(draft, operation, attempt, answer.reason)
         case Outcome.TRY_AGAIN | Outcome.NOT_DONE:
             attempt.standing = Standing.NO_EFFECT
+            # Rule: TryAgain only backs off, and does not speak for another attempt.
             back_off(draft, operation, answer.reason, answer.after)
         case Outcome.UNBOUND | Outcome.HANDED_BACK:
             _not_entered(draft, operation, attempt, answer)
 
 
-def finding(draft: Draft, event: Finding) -> None:
+def finding(draft: Draft, event: ReconcileResult) -> None:
     operation, answer = draft.edit(event.operation), event.answer
     lookup = operation.claim(event.token)
     if lookup is None and (answer.outcome is not Outcome.DONE or operation.phase is Phase.DONE):
@@ -61,9 +65,10 @@ def finding(draft: Draft, event: Finding) -> None:
     if lookup:
         _end_lookup(draft, operation, answer.after)
     denies = answer.outcome in (Outcome.NOT_DONE, Outcome.REJECTED)
+    # Rule: a reconciler's NotDone is believed only when quiet.
     too_early = denies and not (lookup and lookup.quiet)
     detail = "too early to be believed" if too_early else answer.reason
-    draft.note(f"found_{answer.outcome}", operation.name, len(operation.attempts), detail)
+    draft.note(f"found_{answer.outcome}", operation.name, operation.attempt_count, detail)
     if operation.phase is Phase.DONE or too_early:
         return
     if operation.phase is Phase.FAILED and draft.plan.never_parks(operation.name):
@@ -86,21 +91,23 @@ def silence(draft: Draft, operation: Operation, tick: Tick) -> None:
         renewed = tick.leases.get(claim.token, 0)
         claim.lease_until = max(claim.lease_until, renewed, tick.grace_until)
         lapsed, overdue = draft.now >= claim.lease_until, draft.now >= claim.deadline
-        if not (lapsed or overdue):
+        if not (lapsed or overdue) or draft.now < tick.grace_until:
             continue
         reason = "its deadline passed" if overdue else "its worker stopped renewing the lease"
         if isinstance(claim, Attempt) and claim.accepted:
             reason = "no reply came in time"
         if not isinstance(claim, Attempt):
-            draft.note("found_unknown", operation.name, len(operation.attempts), reason)
+            draft.note("found_unknown", operation.name, operation.attempt_count, reason)
             _end_lookup(draft, operation, None)
             continue
+        # Rule: a silent attempt stops only past both its lease and its deadline.
         if claim.atomic or (lapsed and overdue):
             claim.stopped_at = draft.now
         if claim.standing is Standing.RUNNING:
             draft.note(
                 "revoked" if claim.atomic else "unknown", operation.name, claim.number, reason
             )
+            # Rule: a silent attempt is unknown, unless it is atomic.
             claim.standing = Standing.NO_EFFECT if claim.atomic else Standing.UNKNOWN
             operation.waiting_since = draft.now
             back_off(draft, operation, reason)
@@ -132,7 +139,7 @@ def judge_not_done(operation: Operation) -> None:
 
 def fail(draft: Draft, operation: Operation, reason: str) -> None:
     operation.phase, operation.reason, operation.lookup = Phase.FAILED, reason, None
-    draft.note("gave_up", operation.name, len(operation.attempts) or None, reason)
+    draft.note("gave_up", operation.name, operation.attempt_count or None, reason)
 
 
 def park(draft: Draft, operation: Operation, cause: Cause, reason: str) -> None:
@@ -143,6 +150,7 @@ def park(draft: Draft, operation: Operation, cause: Cause, reason: str) -> None:
 
 
 def _succeeded(draft: Draft, operation: Operation, attempt: Attempt, answer: Answer) -> None:
+    # Rule: a late success beside another attempt parks.
     if _may_be_second_effect(operation, attempt, draft.now) and not draft.plan.never_parks(
         operation.name
     ):
@@ -162,15 +170,28 @@ def _errored(draft: Draft, operation: Operation, attempt: Attempt, reason: str) 
         # A lookup would find one effect, and could not tell that there are two.
         rivals = any(other is not attempt for other in operation.in_doubt)
         outlived_key = rivals and lands_by >= operation.key_expiry(attempt.key)
+        # Rule: a late error past the key's expiry parks.
         contradicts = attempt.standing is Standing.JUDGED or outlived_key
         operation.phase, operation.waiting_since = Phase.OPEN, draft.now
         back_off(draft, operation, reason)
+    # Rule: a late error from a judged attempt parks.
     if contradicts and not draft.plan.never_parks(operation.name):
         dispute(operation, f"attempt {attempt.number} was given up, ran on, and may have an effect")
+    # Rule: an error is not a rejection.
     attempt.standing = Standing.UNKNOWN
     for claim in (*operation.attempts, operation.lookup):
         if claim:
+            # Rule: a late error voids a denial in progress.
             claim.quiet = False
+
+
+def _excuse(draft: Draft, operation: Operation, answer: Answer) -> None:
+    """A provider's outage may last longer than a few attempts, while a bug will not go away."""
+    policy = draft.plan.policy(operation.name)
+    if answer.network_error and policy.persistent and policy.idempotent:
+        recent = (each for each in operation.attempts if each.number > operation.forgiven)
+        began = next((each.claimed_at for each in recent), -inf)
+        operation.excused = operation.excused + 1 if draft.now < began + policy.patience else 0
 
 
 def _accepted(draft: Draft, operation: Operation, attempt: Attempt, within: float) -> None:
@@ -194,6 +215,7 @@ def _rejected(draft: Draft, operation: Operation, attempt: Attempt, reason: str)
         return
     operation.rejection = reason
     # An idempotent provider would have answered with the key's effect, had there been one.
+    # Rule: a retry's Rejected speaks for earlier attempts only if it was claimed when quiet.
     if (
         attempt.quiet
         and attempt is operation.attempts[-1]
@@ -207,10 +229,10 @@ def _rejected(draft: Draft, operation: Operation, attempt: Attempt, reason: str)
 def _not_entered(draft: Draft, operation: Operation, attempt: Attempt, answer: Answer) -> None:
     if attempt is operation.attempts[-1]:
         operation.attempts.pop()
-        operation.forgiven = min(operation.forgiven, len(operation.attempts))
+        operation.forgiven = min(operation.forgiven, operation.attempt_count)
     else:
         attempt.standing = Standing.NO_EFFECT
-        operation.forgiven = min(operation.forgiven + 1, len(operation.attempts))
+        operation.forgiven = min(operation.forgiven + 1, operation.attempt_count)
     if answer.outcome is Outcome.UNBOUND and operation.phase is Phase.OPEN:
         park(draft, operation, Cause.UNBOUND, f"its handler cannot be called: {answer.reason}")
 
@@ -234,7 +256,7 @@ def dispute(operation: Operation, reason: str) -> None:
 
 
 def reconsider(draft: Draft, operation: Operation) -> None:
-    """News lifts a hold that was for want of news. `advance` puts it back if it still applies."""
+    """A late report unparks what was parked as unknown. `advance` parks it again if need be."""
     for live in draft.edit_live():
         waits_on_it = live.name in (operation.name, draft.plan.compensation(operation.name))
         if waits_on_it and live.hold and live.hold.cause is Cause.UNKNOWN:
@@ -249,7 +271,7 @@ def back_off(draft: Draft, operation: Operation, reason: str, after: float | Non
         ceiling = min(policy.max_delay, policy.delay * 2 ** min(max(operation.spent - 1, 0), 60))
         # A hash spreads runs that failed together as well as a random number would.
         spread = (
-            crc32(f"{draft.run.id[-12:]}{operation.name}{len(operation.attempts)}".encode()) / 2**32
+            crc32(f"{draft.run.id[-12:]}{operation.name}{operation.attempt_count}".encode()) / 2**32
         )
         after = ceiling * (1 + spread) / 2
     operation.reason, operation.attempt_at = reason, draft.now + after

@@ -3,9 +3,9 @@
 from sagas.core.draft import Draft
 from sagas.core.events import Answer, Outcome
 from sagas.core.evidence import fail, finish
+from sagas.core.items import whole
 from sagas.core.moves import UNWANTED
 from sagas.core.plan import COMPENSATE, StepPlan
-from sagas.core.shelf import whole
 from sagas.core.state import Operation, Phase, RunState
 
 

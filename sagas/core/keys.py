@@ -28,3 +28,11 @@ def event_id(run_id: str, place: int | str) -> str:
 @lru_cache(maxsize=4096)
 def task_name(saga: str, operation: str, lookup: bool = False) -> str:
     return f"sagas.{saga}.{handler_of(operation)}{RECONCILE if lookup else ''}"
+
+
+def saga_of(task: str) -> str:
+    return task.partition(".")[2].partition(".")[0]
+
+
+def is_lookup(task: str) -> bool:
+    return task.endswith(RECONCILE) and task.count(".") > 2  # a step may be called "reconcile"

@@ -1,13 +1,13 @@
 """A run's side of its locks. The store keeps the queue, and admits a run to all of them at once."""
 
 from sagas.core.draft import Draft
-from sagas.core.events import Errand, Letter
+from sagas.core.events import InternalMessage, MessageKind
 from sagas.core.state import Locking, State
 
 
-def admit(draft: Draft, letter: Letter) -> None:
+def admit(draft: Draft, message: InternalMessage) -> None:
     progress = draft.progress
-    if progress.locking is Locking.WAITING and letter.tenure == progress.tenure:
+    if progress.locking is Locking.WAITING and message.tenure == progress.tenure:
         progress.locking = Locking.HOLDING
         draft.note("locked")
 
@@ -25,5 +25,5 @@ def follow_state(draft: Draft) -> None:
         progress.locking, progress.tenure = Locking.WAITING, progress.tenure + 1
     else:
         return
-    letter_id = f"{run.id}:{progress.locking}:{progress.tenure}"
-    draft.letters.append(Letter(letter_id, Errand.LOCKS, run.id))
+    message_id = f"{run.id}:{progress.locking}:{progress.tenure}"
+    draft.messages.append(InternalMessage(message_id, MessageKind.LOCKS, run.id))

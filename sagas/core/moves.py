@@ -39,13 +39,14 @@ def next_move(run: RunState, operation: Operation, now: float) -> Send | Wait | 
     policy = run.plan.policy(operation.name)
     if operation.having(Standing.RUNNING) or _has_no_handler(run, operation):
         return Wait()
+    # Rule: an unknown outcome is established even if the operation is no longer wanted.
     if operation.in_doubt:
         return Wait() if operation.lookup else _establish(run, operation, policy, now)
     if operation.rejection is not None:
         return Fail(operation.rejection)
     if not _wanted(run, operation):
         return Fail(UNWANTED)
-    if operation.spent >= policy.attempts:
+    if _is_out_of_attempts(operation, policy):
         return Fail(f"out of attempts ({operation.reason})")
     if waits_its_turn(run, operation):
         return Wait()
@@ -85,6 +86,7 @@ def _has_no_handler(run: RunState, operation: Operation) -> bool:
 def _establish(run: RunState, operation: Operation, policy: Policy, now: float) -> Send | Park:
     unknown = f"its outcome is unknown ({operation.reason})"
     until = _patience_ends(operation, policy, operation.waiting_since)
+    # Rule: an operation that stays unknown for too long parks.
     if now >= until:
         return Park(f"{unknown}, and stayed so for too long")
     obstacle = _obstacle_to_resending(run, operation, policy, now)
@@ -107,9 +109,10 @@ def _obstacle_to_resending(
     run: RunState, operation: Operation, policy: Policy, now: float
 ) -> str | None:
     guarded = all(each.guarded and each.key == operation.key for each in operation.in_doubt)
+    # Rule: only an idempotent operation is sent again.
     if not guarded and (obstacle := _obstacle_to_repeating_key(operation, policy, now)):
         return obstacle
-    if operation.spent >= policy.attempts:
+    if _is_out_of_attempts(operation, policy):
         return "it is out of attempts"
     if run.unwinding and (step := run.plan.action(operation.name)) and step.pivot:
         return "a pivot is not sent once unwinding has begun"
@@ -123,6 +126,7 @@ def _obstacle_to_repeating_key(operation: Operation, policy: Policy, now: float)
     if expiry == -inf or any(attempt.key != operation.key for attempt in operation.in_doubt):
         return "an earlier attempt was not sent as idempotent under this key"
     first = next(attempt for attempt in operation.attempts if attempt.key == operation.key)
+    # Rule: nothing is sent again once the provider may have forgotten its key.
     if now + policy.timeout + policy.settle > min(expiry, first.claimed_at + policy.key_ttl):
         return "the provider may have forgotten its key"
     return None
@@ -131,6 +135,7 @@ def _obstacle_to_repeating_key(operation: Operation, policy: Policy, now: float)
 def _after_stragglers(run: RunState, compensation: Operation, now: float) -> Send | Park:
     """A request of the action that is still on its way could land after its compensation."""
     action = run.operations[action_of(compensation.name)]
+    # Rule: a compensation waits for stragglers.
     if len(action.attempts) < 2 or not (action.in_doubt or action.having(Standing.JUDGED)):
         return Send(compensation.attempt_at)
     policy = run.plan.policy(action.name)
@@ -141,6 +146,10 @@ def _after_stragglers(run: RunState, compensation: Operation, now: float) -> Sen
     if now >= until:
         return Park(f"an attempt of {action.name} is still running; stop its worker")
     return Send(inf, until=until)
+
+
+def _is_out_of_attempts(operation: Operation, policy: Policy) -> bool:
+    return operation.spent - operation.excused >= policy.attempts
 
 
 def _patience_ends(operation: Operation, policy: Policy, since: float) -> float:

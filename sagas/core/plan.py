@@ -36,20 +36,18 @@ class Policy:
     # Across all workers: attempts at once, and attempts in so many seconds.
     max_in_flight: int = 0
     rate: tuple[int, float] | None = None
-
-    @cached_property
-    def batchable(self) -> bool:
-        return not (self.remote or self.limited)
+    # With no `retry=` given, lost replies do not use up attempts for as long as `patience` lasts.
+    persistent: bool = False
 
     @cached_property
     def claimable_ahead(self) -> bool:
-        """Of its turn in a batch: if its worker then dies, it is simply sent again."""
+        """Whether it may be claimed before its handler starts. Safe only if it is idempotent."""
         resendable = (
             self.idempotent
             and self.attempts > 1
             and self.key_ttl >= 10 * (self.timeout + self.settle)
         )
-        return resendable and self.batchable and not self.atomic
+        return resendable and not (self.atomic or self.remote or self.limited)
 
     @cached_property
     def limited(self) -> bool:
@@ -124,8 +122,8 @@ class Plan:
         return tuple(step for step in self.steps if step.needs is not None)
 
     @cached_property
-    def fans_out(self) -> bool:
-        return any(step.concurrency for step in self.steps)
+    def has_items(self) -> bool:
+        return bool(self.flow) or any(step.concurrency for step in self.steps)
 
     @cached_property
     def hooks(self) -> tuple[str, ...]:
@@ -148,6 +146,7 @@ class Plan:
             return is_hook(operation)
         if step.failure or step.name in self.read:  # "unknown" would pass for "not done"
             return False
+        # Rule: the outcome of a best-effort step with a compensation is established.
         return step.best_effort and not self.compensation(operation)
 
     def with_results_read(self, names: Collection[str]) -> "Plan":

@@ -6,7 +6,7 @@ from math import ceil, inf
 from sagas.core import choreography, unwinding
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
-from sagas.core.events import Cancel, Outcome, Renew, Resolve
+from sagas.core.events import Cancel, Outcome, Resolve, RetryRequested
 from sagas.core.evidence import finish, judge_not_done
 from sagas.core.plan import PREPARE, is_hook
 from sagas.core.state import Cause, Failure, Operation, Phase, RunState, Standing, State
@@ -36,6 +36,7 @@ def _obstacle_to_unwinding(run: RunState) -> str | None:
         return "the run has already failed and been rolled back"
     if run.unwinding:
         return "the run is already unwinding"
+    # Rule: cancel is refused after the pivot.
     for pivot in run.pivots:
         if pivot.phase is Phase.DONE:
             return f"the pivot {pivot.name} is done, so the run can only go forward"
@@ -57,7 +58,7 @@ def _unwind(draft: Draft, reason: str, by: str = "") -> None:
             _release(draft, operation)
 
 
-def retry(draft: Draft, event: Renew) -> None:
+def retry(draft: Draft, event: RetryRequested) -> None:
     run = draft.run
     failed_hooks = [
         name
@@ -106,7 +107,7 @@ def resolve(draft: Draft, event: Resolve) -> None:
     )
     if not cause and not (operation.phase is not Phase.DONE and unanswered):
         raise Refused(f"{name} is {operation.phase}; only a parked or unknown one can be resolved")
-    not_done, latest = answer.outcome is Outcome.NOT_DONE, len(operation.attempts)
+    not_done, latest = answer.outcome is Outcome.NOT_DONE, operation.attempt_count
     if answer.outcome is not Outcome.DONE and event.attempt is None and operation.had_not_done:
         raise Refused(
             f"{name} may have been sent again since you looked, so this must name its attempt. "
@@ -128,7 +129,7 @@ def resolve(draft: Draft, event: Resolve) -> None:
 
 def check_unchanged(operation: Operation, attempt: int | None, cause: str | None) -> None:
     """An answer is about what the operator saw, and says nothing of what has happened since."""
-    name, latest, hold = operation.name, len(operation.attempts), operation.hold
+    name, latest, hold = operation.name, operation.attempt_count, operation.hold
     if attempt is not None and attempt != latest:
         if not latest:
             raise Refused(f"{name} has had no attempt, so its attempt is 0 and not {attempt}")
@@ -156,6 +157,7 @@ def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
         )
     settle = draft.plan.policy(name).settle
     quiet_at = operation.quiet_at(settle)
+    # Rule: an operator's denial is refused until quiet.
     if operation.in_doubt and quiet_at > draft.now:
         when = "from"
         if quiet_at == inf:
@@ -177,6 +179,6 @@ def _release(draft: Draft, operation: Operation) -> None:
 def _renew(draft: Draft, operation: Operation, not_done: bool = False) -> None:
     _release(draft, operation)
     operation.resolved_not_done = not_done or operation.had_not_done
-    operation.forgiven = len(operation.attempts)
+    operation.forgiven, operation.excused = operation.attempt_count, 0
     if operation.phase is not Phase.OPEN:
         operation.phase, operation.rejection = Phase.OPEN, None

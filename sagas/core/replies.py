@@ -83,7 +83,6 @@ def _confirmed(
 
 
 def _denied(draft: Draft, operation: Operation, sent: list[Attempt], answer: Answer) -> None:
-    """It speaks for an attempt only where it cannot be about another."""
     final = answer.outcome is Outcome.REJECTED
     senders = [
         each
@@ -92,6 +91,7 @@ def _denied(draft: Draft, operation: Operation, sent: list[Attempt], answer: Ans
     ]
     if final and sent[-1].key == operation.key:
         operation.rejection = answer.reason
+    # Rule: a reply speaks for one attempt only if it cannot be another's.
     if len(senders) == 1 and senders[0].standing in (Standing.RUNNING, Standing.UNKNOWN):
         reconsider(draft, operation)
         _answer_for(draft, senders[0], Standing.NO_EFFECT)

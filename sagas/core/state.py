@@ -1,6 +1,6 @@
 """What is known about a run. Times are seconds since the epoch on the database's clock."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from enum import StrEnum, auto
 from functools import cache
@@ -11,6 +11,16 @@ from typing import Any, TypeVar
 from sagas.core.plan import PREPARE, Plan, Subscription, handler_of, is_hook
 
 T = TypeVar("T")
+
+# A flow's operations without a handler: an application's event, and the records of a long flow.
+FROM_APP = "event."
+LATER_EVENT = "flow.event[{}]"
+LATER_STEP = "flow.step[{}]"
+
+
+def is_item_name(operation: str) -> bool:
+    """Whether a run may have very many operations that are named like this one."""
+    return "[" in operation or (operation.startswith(FROM_APP) and ":" in operation)
 
 
 def shallow_copy(original: T) -> T:
@@ -68,6 +78,8 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True)
 class Hold:
+    """What parks an operation."""
+
     cause: Cause
     reason: str
 
@@ -156,6 +168,16 @@ class Attempt(Claim):
     answered: bool = False  # by a reply or a barrier, so an error that it reports is no news
 
 
+@dataclass(frozen=True)
+class Emitted:
+    """An event of a flow. The input starts it; any other is the doing of `source`."""
+
+    name: str
+    source: str = ""
+    # It came once the flow's end was decided, so its subscribers must succeed and are not undone.
+    final: bool = False
+
+
 @dataclass(slots=True)
 class Operation:
     name: str
@@ -168,6 +190,8 @@ class Operation:
     key: int = 0  # generation of the idempotency key
 
     attempts: list[Attempt] = field(default_factory=list)
+    omitted: int = 0  # attempts that are left out of the list, being just like their neighbours
+    excused: int = 0  # lost replies that do not count against the budget, for now
     forgiven: int = 0  # attempts that no longer count against the budget
     attempt_at: float = 0
     waiting_since: float = 0  # when it last became unknown, or an operator renewed it
@@ -183,6 +207,10 @@ class Operation:
 
     event: int | None = None  # in a flow, the one that was delivered
     emits: str = ""  # the event that the result is
+    # In a long flow: its position in the trail, its later events, and what a record holds.
+    place: int | None = None
+    announced: tuple[str, ...] = ()
+    record: Emitted | None = None
 
     shape: Shape | None = None
     begun: int = 0  # items
@@ -206,8 +234,12 @@ class Operation:
         return self.having(Standing.RUNNING, Standing.UNKNOWN) if self.attempts else []
 
     @property
+    def attempt_count(self) -> int:
+        return len(self.attempts) + self.omitted
+
+    @property
     def spent(self) -> int:
-        return len(self.attempts) - self.forgiven
+        return self.attempt_count - self.forgiven
 
     @property
     def had_not_done(self) -> bool:
@@ -231,6 +263,7 @@ class Operation:
         for each in self.attempts:
             if each.stopped_at is None:
                 return inf
+            # Rule: an operation is quiet only once its last attempt has settled.
             at = max(at, each.stopped_at + max(settle, each.settle))
         return at
 
@@ -238,18 +271,9 @@ class Operation:
         """Until when the provider tells repeats under this key apart from new requests."""
         sent = [attempt for attempt in self.attempts if attempt.key == key]
         if not sent or any(attempt.key_ttl is None for attempt in sent):
+            # Rule: a key protects only if every attempt under it was sent as idempotent.
             return -inf
         return sent[0].claimed_at + min(attempt.key_ttl or 0 for attempt in sent)
-
-
-@dataclass(frozen=True)
-class Emitted:
-    """An event of a flow. The input starts it; any other is the doing of `source`."""
-
-    name: str
-    source: str = ""
-    # It came once the flow's end was decided, so its subscribers must succeed and are not undone.
-    final: bool = False
 
 
 @dataclass(slots=True)
@@ -271,6 +295,9 @@ class Progress:
 
     events: tuple[Emitted, ...] = ()
     trail: tuple[str, ...] = ()  # the deliveries that a failure undoes, in the order they began
+    later_events: int = 0  # beyond those above, each in a record of its own
+    later_steps: int = 0
+    delivered: tuple[tuple[str, int], ...] = ()  # how many events of each name have been
     joined: tuple[Subscription, ...] = ()  # subscribers that came after the start
     moved_at: float = 0
     ended: bool = False  # the flow's last event is out
@@ -305,18 +332,43 @@ class RunState:
         return bool(self.progress.locks) and self.progress.locking is not Locking.HOLDING
 
     @property
-    def actions(self) -> Sequence[str]:
-        """What a failure undoes, last first. The cursor counts these."""
-        return self.progress.trail if self.plan.flow else self.plan.names
+    def action_count(self) -> int:
+        """How many things a failure undoes, last first. The cursor counts these."""
+        if self.plan.flow:
+            return len(self.progress.trail) + self.progress.later_steps
+        return len(self.plan.names)
 
-    def is_item(self, operation: str) -> bool:
-        """Of a step with `each`. A flow's repeated deliveries are named alike, and are not."""
-        return "[" in operation and not self.plan.flow
+    def action_at(self, position: int) -> str:
+        listed = self.progress.trail if self.plan.flow else self.plan.names
+        if position < len(listed):
+            return listed[position]
+        return self._record(LATER_STEP, position).name
+
+    @property
+    def event_count(self) -> int:
+        return len(self.progress.events) + self.progress.later_events
+
+    def event(self, index: int) -> Emitted:
+        listed = self.progress.events
+        return listed[index] if index < len(listed) else self._record(LATER_EVENT, index)
+
+    def _record(self, name: str, index: int) -> Emitted:
+        record = self.operations[name.format(index)].record
+        assert record
+        return record
+
+    def needs(self, item: Operation) -> bool:
+        """Whether an item must be loaded with the run."""
+        ends_flow = self.plan.flow is not None and item.emits == self.plan.flow.completes
+        return ends_flow or item.name in self.progress.live
 
     def position(self, operation: str) -> int | None:
         if not self.plan.flow:
             return self.plan.positions.get(handler_of(operation).removesuffix(PREPARE))
-        return self.progress.trail.index(operation) if operation in self.progress.trail else None
+        if operation in self.progress.trail:
+            return self.progress.trail.index(operation)
+        later = self.operations.get(operation) if self.progress.later_steps else None
+        return later.place if later else None
 
     def live(self) -> list[Operation]:
         return [self.operations[name] for name in self.progress.live]

@@ -8,15 +8,17 @@ from sagas.core.state import Failure, Operation, Phase
 
 
 def begin(draft: Draft, failure: Failure) -> None:
-    draft.progress.failure, draft.progress.cursor = failure, len(draft.run.actions) - 1
+    draft.progress.failure, draft.progress.cursor = failure, draft.run.action_count - 1
 
 
 def return_to(draft: Draft, operation: Operation, position: int) -> None:
     """A late report takes the unwinding back up to its step."""
+    # Rule: a late success reopens the run.
     draft.progress.cursor = max(draft.progress.cursor, position)
     step, index = draft.plan.action(operation.name), item_of(operation.name)
     if step and step.concurrency and index is not None and operation.phase is Phase.DONE:
         behind = draft.run.operations[step.name].left_to_undo <= index
+        # Rule: a late success reopens its item.
         if behind and operation.name + COMPENSATE not in draft.run.operations:
             draft.edit(step.name).left_to_undo = index + 1
 
@@ -24,10 +26,11 @@ def return_to(draft: Draft, operation: Operation, position: int) -> None:
 def go_on(draft: Draft) -> bool:
     """Opens the next compensation that is owed, if it is time. True if it did."""
     run, progress = draft.run, draft.progress
+    # Rule: each compensation is acknowledged before the next.
     if not all(_undoes_an_item_at_the_cursor(draft, each.name) for each in in_flight(run)):
         return False
     while progress.cursor >= 0:
-        action = run.operations.get(run.actions[progress.cursor])
+        action = run.operations.get(run.action_at(progress.cursor))
         if action and (compensation := draft.plan.compensation(action.name)):
             step = draft.plan.action(action.name)
             if step and step.concurrency:
@@ -45,6 +48,7 @@ def go_on(draft: Draft) -> bool:
 def _undoes_an_item_at_the_cursor(draft: Draft, name: str) -> bool:
     return (
         name.endswith(COMPENSATE)
-        and draft.run.is_item(name)
+        and item_of(name) is not None
+        and not draft.plan.flow
         and draft.plan.positions[step_of(name)] == draft.progress.cursor
     )

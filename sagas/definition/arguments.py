@@ -1,7 +1,7 @@
 """Finds in a run what a handler names: as values for a call, or as JSON for a command."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from typing import Any
@@ -12,17 +12,21 @@ from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.errors import InvalidInput
 from sagas.core.fanout import stored_result
+from sagas.core.items import whole
 from sagas.core.plan import COMPENSATE, HOOK, action_of, handler_of, item_of, step_of
 from sagas.core.state import Attempt, Claim, Operation, Phase, RunState, State
-from sagas.definition.blueprint import Blueprint
+from sagas.definition.blueprint import Blueprint, reserved_names
 from sagas.definition.choreography import REASON
 from sagas.definition.context import Context, Event
+from sagas.definition.equality import PLAIN
 from sagas.definition.fields import Fields
+from sagas.definition.handlers import Handler
 from sagas.definition.marks import only_item, unwrapped
 from sagas.definition.preparing import listed
 from sagas.definition.secrets import Keyring
 
 SHORT_LIST = 16
+KEPT_LISTS = 16
 
 # Every item of a step reads the same list, which may be long. What comes back is not changed.
 _parsed_long = lru_cache(maxsize=16)(from_json)
@@ -38,6 +42,15 @@ class _Value:
     restore: Callable[[Keyring, list[Any]], Any]
 
 
+@dataclass(slots=True)
+class _Results:
+    stored: str
+    plain: tuple[Any, ...] | None = None
+
+
+_lists: dict[tuple[str, str], _Results] = {}
+
+
 class Arguments:
     def __init__(
         self, saga: Blueprint, run: RunState, input: str, operation: str, lookup: bool
@@ -48,10 +61,10 @@ class Arguments:
         handler = placed.operation.reconciler if lookup else placed.operation.handler
         assert handler, "a worker takes only lookups whose reconciler it has"
         self.operation, self.handler = placed.operation, handler
-        if (step := run.plan.action(step_of(operation))) and step.name in saga.operations:
-            # Or each item would get the whole list, or the step would pass with no items.
-            if bool(step.concurrency) != bool(saga.operations[step.name].each):
-                raise InvalidInput(f"{step.name} has gained or lost each= since this run started")
+        check_can_bind(saga, run, self._input, operation, [handler])
+        action = run.operations[action_of(operation)]
+        if action.event is not None:
+            event_of(run, action.event)  # its items are loaded now, and not inside the handler
         self.contexts: list[str] = []
         self._found: dict[str, _Value | None] = {}
         for parameter in handler.parameters:
@@ -61,7 +74,7 @@ class Arguments:
             index = item_of(operation) if parameter in placed.each else None
             self._found[parameter] = found = self._find(source, index)
             if found is None and not handler.accepts_none(parameter):
-                raise InvalidInput(f"{handler.name} names {source!r}, which this run does not have")
+                raise _missing(handler, source)
 
     def values(self, keyring: Keyring, seen: list[Any]) -> dict[str, Any]:
         """Adds each secret that it opens to `seen`."""
@@ -88,12 +101,11 @@ class Arguments:
             # It was given up under code in which nothing named its result.
             if not self._name.startswith(f"{HOOK}{State.MANUAL_INTERVENTION}."):
                 raise InvalidInput(f"the outcome of {name} is unknown; resolve that first")
-        stored = stored_result(self._run, name)
-        if stored is None:
-            return None
-        if step_of(name) not in self._saga.steps:
-            raise InvalidInput(f"the step {name} is no longer defined; retire it instead")
         restore = partial(self._saga.restore, name)
+        if operation and operation.begun and operation.phase is Phase.DONE and index is None:
+            return _list_of_results(self._run, name, restore)
+        if (stored := stored_result(self._run, name)) is None:
+            return None
         if index is None:
             emits = self._run.operations[name].emits
             return _Value(partial(_parsed, stored), partial(restore, stored, emits))
@@ -105,7 +117,7 @@ class Arguments:
         index = run.operations[action_of(self._name)].event
         if not index:
             return dict(self._input)
-        event = run.progress.events[index]
+        event = run.event(index)
         source = run.operations.get(event.source)
         if source and source.emits == event.name and source.result:
             return dict(unwrapped(from_json(source.result)))
@@ -113,6 +125,58 @@ class Arguments:
         return dict(self._input) | {
             REASON: source.reason if source and not ends_it else str(run.progress.failure)
         }
+
+
+def check_can_bind(
+    saga: Blueprint,
+    run: RunState,
+    input: dict[str, Any],
+    operation: str,
+    handlers: Iterable[Handler],
+) -> None:
+    """Raises if today's code names what this run's plan and input can never give it."""
+    placed, places = saga.operations[handler_of(operation)], run.plan.positions
+    if (step := run.plan.action(step_of(operation))) and step.name in saga.operations:
+        # Or each item would get the whole list, or the step would pass with no items.
+        if bool(step.concurrency) != bool(saga.operations[step.name].each):
+            raise InvalidInput(f"{step.name} has gained or lost each=; give it another name")
+    event, own_place = saga.trigger(operation), places.get(step_of(operation), len(places))
+    for handler in handlers:
+        for parameter in handler.parameters:
+            source = placed.source(parameter)
+            if source in reserved_names(operation) or (event and source in event.fields):
+                continue
+            if source in saga.input.fields:
+                saga.input.stored(input, source)
+            elif places.get(source, own_place) >= own_place:
+                if not handler.accepts_none(parameter):
+                    raise _missing(handler, source)
+            elif source not in saga.steps:
+                raise InvalidInput(f"the step {source} is no longer defined; retire it instead")
+
+
+def _missing(handler: Handler, source: str) -> InvalidInput:
+    return InvalidInput(f"{handler.name} names {source!r}, which this run does not have")
+
+
+def _list_of_results(run: RunState, name: str, restore: Callable[..., Any]) -> _Value:
+    """Every item of a later step may name it, so it is put together once in a process."""
+    key = run.id, name
+    if (kept := _lists.get(key)) is None:
+        kept = _Results(stored_result(run, name) or "[]")
+        for oldest in list(_lists)[: 1 - KEPT_LISTS]:
+            _lists.pop(oldest, None)
+        _lists[key] = kept
+
+    def restored(keyring: Keyring, seen: list[Any]) -> Any:
+        if kept.plain is not None:
+            return list(kept.plain)
+        values = restore(kept.stored, "", keyring, seen)
+        if all(type(each) in PLAIN for each in values):  # which no handler can change
+            kept.plain = tuple(values)
+        return values
+
+    return _Value(partial(_parsed, kept.stored), restored)
 
 
 def _field(model: Fields, data: dict[str, Any], name: str, index: int | None) -> _Value:
@@ -141,7 +205,7 @@ def context_of(run: RunState, name: str, claim: Claim) -> Context:
     return Context(
         run_id=run.id,
         step=action_of(name) if run.plan.action(action.name) else step_of(name),
-        attempt=len(run.operations[name].attempts) if lookup else claim.number,
+        attempt=run.operations[name].attempt_count if lookup else claim.number,
         command_key=keys.command_key(run.id, name, claim.number, lookup),
         idempotency_key=keys.idempotency_key(run.id, name, claim.key),
         action_key=keys.idempotency_key(run.id, action.name, action.key),
@@ -151,13 +215,12 @@ def context_of(run: RunState, name: str, claim: Claim) -> Context:
 
 
 def event_of(run: RunState, index: int) -> Event:
-    event = run.progress.events[index]
+    event = run.event(index)
     source: Operation | None = run.operations.get(event.source)
     cause = source.event if source else None
     if index and run.plan.flow and event.name == run.plan.flow.fails:
-        own = (
-            n for n, each in enumerate(run.progress.events[:index]) if each.source == event.source
-        )
+        everything = replace(run, operations=whole(run.operations))
+        own = (n for n in range(index) if everything.event(n).source == event.source)
         cause = max(own, default=cause) if source else None
     causation_id = None if cause is None else keys.event_id(run.id, cause)
     return Event(event.name, keys.event_id(run.id, index), causation_id)

@@ -11,7 +11,7 @@ from sagas.core.errors import DefinitionError
 from sagas.core.events import Answer, Outcome
 from sagas.core.plan import COMPENSATE, HOOK, Plan, Policy, handler_of, step_of
 from sagas.core.state import RESTING, Shape, State
-from sagas.definition.codec import Storage
+from sagas.definition.codec import ValueSettings
 from sagas.definition.fields import Fields
 from sagas.definition.handlers import Handler
 from sagas.definition.inputs import InputModel, ValidInput
@@ -56,7 +56,7 @@ class Blueprint(ABC):
     @abstractmethod
     def plan(self) -> Plan: ...
 
-    def accept(self, input: object, storage: Storage, as_json: bool = False) -> ValidInput:
+    def accept(self, input: object, storage: ValueSettings, as_json: bool = False) -> ValidInput:
         return self.input.accept(input, storage, as_json)
 
     def restore(
@@ -98,7 +98,7 @@ class Blueprint(ABC):
         return any(codec.holds_secrets for codec in codecs)
 
     def done(
-        self, operation: str, value: object, storage: Storage, as_json: bool = False
+        self, operation: str, value: object, storage: ValueSettings, as_json: bool = False
     ) -> Answer:
         if isinstance(value, Shape):
             return Answer(Outcome.DONE, value="null", shape=value)

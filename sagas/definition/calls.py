@@ -16,9 +16,10 @@ from sagas.core.plan import step_of
 from sagas.core.state import Attempt, Claim, RunState
 from sagas.definition.arguments import Arguments, context_of
 from sagas.definition.blueprint import Blueprint
-from sagas.definition.codec import Storage
+from sagas.definition.codec import ValueSettings
 from sagas.definition.context import Context
 from sagas.definition.durations import seconds
+from sagas.definition.equality import PLAIN
 from sagas.definition.exceptions import Causes, leaves
 from sagas.definition.handlers import LAZY, Handler, is_generator
 from sagas.definition.outcomes import (
@@ -75,7 +76,7 @@ class Call:
         outside, awaited, interrupted = sys.exception(), False, ""
         try:
             said = self.handler.function(**self.arguments)
-            if awaited := inspect.isawaitable(said):
+            if awaited := type(said) not in PLAIN and inspect.isawaitable(said):
                 said = finish(_awaited(said))
         except Interrupted as error:
             said, interrupted = error.said, error.when
@@ -85,15 +86,21 @@ class Call:
             answer = self._answer(said)
         except Exception as error:  # from a subclass of an outcome
             return self._unexpected(error)
-        if rolls_back or answer.outcome not in _DENIALS:
+        if rolls_back:
             return answer
-        if isinstance(said, BaseException):
-            answer = self._checked(answer, said, Causes(said, outside, awaited))
+        if isinstance(said, BaseException) and answer.outcome in (*_DENIALS, Outcome.UNKNOWN):
+            causes = Causes(said, outside, awaited)
+            if answer.outcome in _DENIALS:
+                answer = self._checked(answer, said, causes)
+            if answer.outcome is Outcome.UNKNOWN and causes.is_network_error():
+                answer = replace(answer, network_error=True)
         if interrupted and answer.outcome in _DENIALS:
             return Answer(Outcome.UNKNOWN, f"{self._named(said)} {interrupted}")
         return answer
 
     def _answer(self, said: Any) -> Answer:
+        if type(said) in PLAIN and not self.lookup:  # the usual case, at less cost
+            return self._done(said)
         if isinstance(said, type) and issubclass(said, (Done, *NOT_RESULTS)):
             said = said()  # type: ignore[call-arg]  # as `raise` would
         if isinstance(said, Accepted) and not self.lookup:
@@ -114,8 +121,11 @@ class Call:
         if self.lookup and not isinstance(said, Done):
             kind = type(said).__name__
             return Answer(Outcome.UNKNOWN, f"the reconciler gave a {kind}, not Done or NotDone")
+        return self._done(said.value if isinstance(said, Done) else said)
+
+    def _done(self, value: object) -> Answer:
         try:
-            return self.done(said.value if isinstance(said, Done) else said)
+            return self.done(value)
         except Exception as error:
             return Answer(Outcome.DONE, describe(error))
 
@@ -168,7 +178,7 @@ async def _awaited(said: Any) -> Any:
 
 
 def bound_call(
-    saga: Blueprint, storage: Storage, run: RunState, input: str, name: str, claim: Claim
+    saga: Blueprint, storage: ValueSettings, run: RunState, input: str, name: str, claim: Claim
 ) -> Call:
     """One claim's call in this process. Raises if its arguments cannot be bound."""
     lookup, secrets = not isinstance(claim, Attempt), list[Any]()

@@ -12,7 +12,7 @@ from sagas.core.events import Answer, Outcome
 from sagas.core.plan import COMPENSATE, FlowPlan, Plan, StepPlan, Subscription, step_of
 from sagas.core.state import State
 from sagas.definition.blueprint import Blueprint, Placed, reserved_names
-from sagas.definition.codec import Storage
+from sagas.definition.codec import ValueSettings
 from sagas.definition.durations import Duration, seconds
 from sagas.definition.fields import Fields, is_model
 from sagas.definition.handlers import alternatives
@@ -31,7 +31,7 @@ def event_fields(model: type[BaseModel]) -> Fields:
     return fields
 
 
-def emission(event: Fields, value: object, storage: Storage, as_json: bool = False) -> Answer:
+def emission(event: Fields, value: object, storage: ValueSettings, as_json: bool = False) -> Answer:
     stored = event.codec.encode(event.codec.validate(value, storage, as_json), storage)
     return Answer(Outcome.DONE, value=stored, emits=event.name)
 
@@ -60,7 +60,7 @@ class Subscriber(Step[P, R]):
         failure = self.failure.name if self.failure else ""
         return replace(super().plan(name), on=self.on.name, emits=(*self.events,), failure=failure)
 
-    def done(self, value: object, storage: Storage, as_json: bool = False) -> Answer:
+    def done(self, value: object, storage: ValueSettings, as_json: bool = False) -> Answer:
         if self.failure and isinstance(value, self.failure.model):
             return Answer(Outcome.REJECTED, self.failure.name)
         if value is None and self._may_emit_nothing:

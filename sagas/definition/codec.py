@@ -44,7 +44,7 @@ _EXPECTED = {
 
 
 @dataclass(frozen=True)
-class Storage:
+class ValueSettings:
     """The settings under which values are stored."""
 
     keyring: Keyring
@@ -79,7 +79,7 @@ class Codec:
                 "plain types"
             )
 
-    def validate(self, value: object, storage: Storage, as_json: bool = False) -> Any:
+    def validate(self, value: object, storage: ValueSettings, as_json: bool = False) -> Any:
         """`as_json` applies pydantic's rules for JSON, under which a strict date is text."""
         if isinstance(value, Validated):
             check_shape(value.value, storage.max_bytes, self.label)
@@ -98,7 +98,7 @@ class Codec:
     def parse(self, value: object) -> Any:
         return self.checked(self._validator.validate_python, value)
 
-    def encode(self, value: object, storage: Storage) -> str:
+    def encode(self, value: object, storage: ValueSettings) -> str:
         try:
             text = self.form.write(value)
         except ValueError:

@@ -161,6 +161,13 @@ class Causes:
                 return "a task group in a sync handler, which may have cancelled a request"
         return None
 
+    def is_network_error(self) -> bool:
+        """As opposed to a bug in the handler, which waiting would not cure."""
+        unsent = any(_names(each) & _NEVER_SENT for each in self._all)
+        return unsent or any(
+            _is_lost(_status(e) or 0) or _is_broken(e, _status(e)) for e in self._all
+        )
+
     def ignores_the_key(self) -> bool:
         """Whether this request was turned away unread, which says nothing about an earlier one."""
         for each in self._all:

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from pydantic_core import SchemaValidator
 
 from sagas.core.errors import DefinitionError, InvalidInput, SagaError
-from sagas.definition.codec import Storage
+from sagas.definition.codec import ValueSettings
 from sagas.definition.equality import canonical, is_default, parts
 from sagas.definition.fields import Fields
 from sagas.definition.generated import generated_paths
@@ -57,7 +57,7 @@ class InputModel(Fields):
             if self.is_secret(name):
                 raise DefinitionError(f"{saga}: the key {name!r} is a secret, and keys are shown")
 
-    def accept(self, raw: object, storage: Storage, as_json: bool = False) -> ValidInput:
+    def accept(self, raw: object, storage: ValueSettings, as_json: bool = False) -> ValidInput:
         value: BaseModel
         if isinstance(raw, self.model):  # validated when it was made
             if type(raw).model_fields.keys() - self.fields:

@@ -12,7 +12,7 @@ VALUE = "$sagas.value"
 
 
 def is_wrapped(data: Any) -> bool:
-    return isinstance(data, dict) and data.keys() == {AS, VALUE}
+    return isinstance(data, dict) and AS in data and data.keys() == {AS, VALUE}
 
 
 def unwrapped(data: Any) -> Any:

@@ -19,7 +19,7 @@ ExceptionTypes = type[Exception] | Sequence[type[Exception]]
 HOUR = 3600
 MAX_DELAY = 300
 MAX_LIMIT = 100_000  # each attempt that counts against a limit is a row to count
-MAX_ATTEMPTS = 1000  # every attempt is kept with its operation
+MAX_ATTEMPTS = 1000  # each is a few lines of history
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,7 @@ def policy_from(role: Role, options: Mapping[str, Any]) -> Policy:
         key_ttl=seconds("key_ttl", options.get("key_ttl", LONGEST if hook else 5 * HOUR)),
         atomic=options.get("atomic", False),
         reconciled=False,
+        persistent="retry" not in options,
         patience=7 * 24 * HOUR if hook else HOUR,
         remote=options.get("remote", ""),
         max_in_flight=whole_number("max_in_flight", options["max_in_flight"], MAX_LIMIT)

@@ -11,7 +11,7 @@ from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.core.plan import COMPENSATE, HOOK, PREPARE, Plan, StepPlan, step_of
 from sagas.core.state import State
 from sagas.definition.blueprint import Blueprint, Placed, reserved_names
-from sagas.definition.codec import Storage
+from sagas.definition.codec import ValueSettings
 from sagas.definition.durations import Duration
 from sagas.definition.inputs import ValidInput
 from sagas.definition.locknames import LockNames
@@ -121,7 +121,7 @@ class Orchestration(Blueprint):
         }
         return plan.with_results_read({*named, *self.publish})
 
-    def accept(self, input: object, storage: Storage, as_json: bool = False) -> ValidInput:
+    def accept(self, input: object, storage: ValueSettings, as_json: bool = False) -> ValidInput:
         valid = super().accept(input, storage, as_json)
         for name in self._fanned_fields:
             if refusal := too_many(name, getattr(valid.value, name)):
@@ -141,7 +141,8 @@ class Orchestration(Blueprint):
 
     def family(self) -> list["Orchestration"]:
         """This saga and all below it."""
-        children = (step.saga for step in self.steps.values() if isinstance(step, ChildStep))
+        below = (step.saga for step in self.steps.values() if isinstance(step, ChildStep))
+        children = (each for each in below if isinstance(each, Orchestration))
         return [self, *(each for child in children for each in child.family())]
 
     def _place(

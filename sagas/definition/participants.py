@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from sagas.core.errors import InvalidInput
 from sagas.core.events import Answer, Outcome
 from sagas.definition.calls import Call
-from sagas.definition.codec import Codec, Storage
+from sagas.definition.codec import Codec, ValueSettings
 from sagas.definition.context import Context
 from sagas.definition.handlers import Handler
 from sagas.definition.names import checked_remote_name
@@ -37,7 +37,7 @@ class Participant:
         context: Context,
         lookup: bool,
         follows_unknown: bool,
-        storage: Storage,
+        storage: ValueSettings,
     ) -> Call:
         """Raises if the command does not hold what the handler names."""
         arguments, secrets = {}, list[Any]()
@@ -61,7 +61,7 @@ class Participant:
         )
 
 
-def sendable(codec: Codec, value: object, storage: Storage) -> Answer:
+def sendable(codec: Codec, value: object, storage: ValueSettings) -> Answer:
     """Names the value's type, by which a flow tells one event from another."""
     value = codec.validate(value, storage)
     kind = "" if value is None else type(value).__name__

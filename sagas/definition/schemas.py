@@ -1,4 +1,4 @@
-"""Finding one's way in pydantic's core schemas."""
+"""ReconcileResult one's way in pydantic's core schemas."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, cast

@@ -9,7 +9,7 @@ from sagas.core.errors import DefinitionError
 from sagas.core.events import Answer, Outcome
 from sagas.core.plan import Policy, StepPlan
 from sagas.definition import options as checks
-from sagas.definition.codec import Codec, Storage
+from sagas.definition.codec import Codec, ValueSettings
 from sagas.definition.handlers import Handler
 from sagas.definition.names import checked_remote_name, importing_module
 from sagas.definition.options import OperationOptions, Role, ShapeOptions, StepOptions
@@ -125,7 +125,7 @@ class Step(Operation[P, R]):
     def plan(self, name: str) -> StepPlan:
         return StepPlan(name, self.pivot, self.best_effort)
 
-    def done(self, value: object, storage: Storage, as_json: bool = False) -> Answer:
+    def done(self, value: object, storage: ValueSettings, as_json: bool = False) -> Answer:
         stored = self.codec.encode(self.codec.validate(value, storage, as_json), storage)
         return Answer(Outcome.DONE, value=stored)
 

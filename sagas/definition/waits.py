@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
@@ -19,9 +19,6 @@ from sagas.definition.outcomes import Rejected
 from sagas.definition.secrets import Keyring
 from sagas.definition.steps import Step
 from sagas.definition.validators import Applied
-
-if TYPE_CHECKING:
-    from sagas.definition.orchestration import Orchestration
 
 R = TypeVar("R")
 
@@ -53,7 +50,7 @@ class ChildStep(Step[..., dict[str, Any]]):
 
     def __init__(
         self,
-        saga: "Orchestration",
+        saga: Blueprint,
         offered: Collection[str],
         best_effort: bool,
         applied: Callable[[str], Applied],

@@ -1,1 +1,1 @@
-"""Celery: tasks, the coordinator, leases, publishing and the folder broker."""
+"""Runs sagas: takes ready work from the store, calls handlers, and commits what follows."""

@@ -1,123 +1,94 @@
-"""The sweep: fires what is due, resends what the broker lost, and publishes lifecycle events.
+"""The sweep: fires the timers and deadlines that are due, delivers what was left, and prunes.
 
-Any number may run at once.
+Any number may run at once, in any process that has the database.
 """
 
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from time import monotonic
 
-from sagas.core.decide import decide
 from sagas.core.events import Tick
-from sagas.runtime import gating, letters, lifecycle, retention
-from sagas.runtime.engine import Engine
-from sagas.runtime.links import Committed
-from sagas.runtime.logs import log_error
-from sagas.runtime.publisher import BrokerUnavailable
-from sagas.store.commits import Change
-from sagas.store.database import UNAVAILABLE
-from sagas.store.outbox import GATED, INTERNAL, LETTERS, NOTICES
+from sagas.runtime import relay, retention
+from sagas.runtime.engine import Committed, Decision, Engine, Proposal
+from sagas.runtime.logs import log_damage
+from sagas.store import records
+from sagas.store.changes import Change
+from sagas.store.failures import UNAVAILABLE
+from sagas.store.outbox import MESSAGE
 from sagas.store.reads import Snapshot
 
 TASK = "sagas.coordinate"
 STALE_SWEEPS = 3  # intervals without a sweep, after which workers sweep for themselves
 BATCH = 200
-RESENDS_PER_QUEUE = 500
 
 
 def sweep(engine: Engine, by: str) -> None:
-    out_of_time = monotonic() + max(1, engine.settings.sweep_interval)
-    outbox = engine.store.outbox
-    queues = dict(outbox.queues())
-    gated = {name.removeprefix(GATED) for name in queues if name.startswith(GATED)}
-    while _fire_due(engine, gated) == BATCH and monotonic() < out_of_time:
-        pass
-    if LETTERS in queues:
-        letters.deliver(engine, outbox.take_letters(letters.BATCH))
-    for task in gated:
-        gating.let_through(engine, task)
-    with suppress(BrokerUnavailable):  # the messages stay in the outbox
-        _resend_lost(
-            engine, {name: at for name, at in queues.items() if not name.startswith(INTERNAL)}
-        )
-        while NOTICES in queues and lifecycle.publish_some(engine) == lifecycle.BATCH:
-            if monotonic() > out_of_time:
-                break
-    if engine.settings.retention is not None:
-        for _ in retention.prune(engine, engine.settings.retention):
-            if monotonic() > out_of_time:
-                break
-    engine.store.liveness.finish_sweep(by)
-
-
-def send_own_commands(engine: Engine) -> None:
-    """Only a process with the stub can fill a command in, and the sweeper may be another."""
-    plans = [engine.plan(saga).plan for saga in list(engine.sagas.values())]
-    queues = {each.queue for plan in plans for each in plan.policies.values() if each.remote}
-    for queue in queues:
-        engine.publish(engine.store.outbox.take_unsent(queue, RESENDS_PER_QUEUE, wait=False))
-
-
-def _fire_due(engine: Engine, gated: set[str]) -> int:
     settings, store = engine.settings, engine.store
-    # A break this short costs no lease, and it is longer than the wait for a worker's own sweep.
-    gap = max(settings.lease / 2, (STALE_SWEEPS + 2) * settings.sweep_interval)
-    store.liveness.pulse(gap)
-    engine.lease  # noqa: B018  # which counts the attempts that turn out unknown
-    ids = store.reads.take_due(BATCH, seconds=max(2, 2 * settings.sweep_interval))
-    if not ids:
-        return 0
-    due = _load(engine, ids)
-    waiting = any(operation.queued for each in due for operation in each.run.live())
-    served = store.liveness.served() if waiting else {}
-    flows = {each.run.plan.saga for each in due if each.run.plan.flow}
-    subscriptions = {flow: [each for _, each in store.subscriptions.of(flow)] for flow in flows}
-    # Read after the runs, so that no claim is newer than the leases that it is judged by.
-    workers = store.liveness.workers()
-    tick = Tick(
-        workers.leases, served, store.liveness.pulse(gap) + settings.lease, subscriptions, gated
-    )
-    changes = []
+    out_of_time = monotonic() + max(1, settings.sweep_interval)
+    engine.heartbeat()  # which counts the attempts that turn out unknown
+    _grace_until(engine)
+    while fire_due(engine, lambda due: _tick(engine, due)) == BATCH and monotonic() < out_of_time:
+        pass
+    while (left := store.outbox.take(MESSAGE, BATCH)) and monotonic() < out_of_time + 1:
+        relay.deliver(engine, [records.INTERNAL_MESSAGE.load(each) for each in left.values()])
+    if settings.retention is not None:
+        for _ in retention.prune(engine, settings.retention):
+            if monotonic() > out_of_time:
+                break
+    store.leases.finish_sweep(by)
+
+
+def fire_due(engine: Engine, tick_for: Callable[[Collection[Snapshot]], Tick]) -> int:
+    """One batch of the runs whose time has come. Returns how many there were."""
+    store = engine.store
+    ids = store.reads.take_due(BATCH, seconds=max(2, 2 * engine.settings.sweep_interval))
+    if not (due := store.reads.load(ids, on_damage=log_damage).values()):
+        return len(ids)
+    # Made after the runs are read, so that no claim is newer than the leases that it is judged by.
+    read_at, tick, changes = store.database.timer(), tick_for(due), []
     for each in due:
         try:
-            changes.append(Change(*decide(each.run, tick, workers.now), each.version, workers.now))
+            decision = Decision(store, each)
+            decision.now = each.now
+            decision.add(Proposal(tick))
+            changes.append(decision.change(estimated=False))
         except Exception as error:
-            log_error(f"cannot sweep run {each.run.id}", error)
+            log_damage(each.run.id, error)
     # A run that changed meanwhile has been given a new due time by whoever changed it.
-    saved = store.commits.save(changes)
-    engine.announce(
-        [
-            Committed(each.run, each.effects, saved[each.run.id])
-            for each in changes
-            if each.run.id in saved
-        ]
-    )
+    saved = zip(changes, _save(engine, changes), strict=True)
+    committed = [Committed(each.after(at, read_at), each.effects) for each, at in saved if at]
+    # Another app may share the database, and its workers read another broker.
+    engine.announce([each for each in committed if each.after.run.plan.saga in engine.sagas], False)
+    engine.record([each for each in committed if each.after.run.plan.saga not in engine.sagas])
     return len(ids)
 
 
-def _load(engine: Engine, ids: list[str]) -> list[Snapshot]:
-    """One damaged run must not hold up the others."""
+def _save(engine: Engine, changes: list[Change]) -> list[float | None]:
     try:
-        return engine.store.reads.load(ids)
+        return engine.store.commits.save_together(changes)
     except UNAVAILABLE:
         raise
     except Exception as error:
-        if len(ids) > 1:
-            return [snapshot for run_id in ids for snapshot in _load(engine, [run_id])]
-        log_error(f"cannot read run {ids[0]}", error)
-        return []
+        if len(changes) > 1:  # one run must not hold up the others
+            return [at for each in changes for at in _save(engine, [each])]
+        log_damage(changes[0].run.id, error)
+        return [None]
 
 
-def _resend_lost(engine: Engine, queues: dict[str, float]) -> None:
-    """A backlog is not a loss: a message goes again only on evidence that it is gone."""
-    outbox, settings = engine.store.outbox, engine.settings
-    if not queues:
-        return
-    workers = engine.store.liveness.workers()
-    for queue, oldest in queues.items():
-        empty = engine.publisher.backlog(queue) == 0
-        lost = outbox.take_unsent(queue, RESENDS_PER_QUEUE)
-        overtaken = workers.reached.get(queue, 0) - settings.lease
-        before = workers.now - settings.resend_after if empty else overtaken
-        if oldest < before:
-            lost += outbox.take_older(queue, before, RESENDS_PER_QUEUE - len(lost))
-        engine.publish(lost)
+def _tick(engine: Engine, due: Collection[Snapshot]) -> Tick:
+    store = engine.store
+    queued = any(operation.queued for each in due for operation in each.run.live())
+    flows = {each.run.plan.saga for each in due if each.run.plan.flow}
+    return Tick(
+        store.leases.workers().leases,
+        store.leases.served() if queued else {},
+        _grace_until(engine),
+        {flow: [each for _, each in store.subscriptions.of(flow)] for flow in flows},
+        store.limits.holding_back() if queued else (),
+    )
+
+
+def _grace_until(engine: Engine) -> float:
+    settings = engine.settings
+    # A break this short costs no lease, and it is longer than the wait for a worker's own sweep.
+    gap = max(settings.lease / 2, (STALE_SWEEPS + 2) * settings.sweep_interval)
+    return engine.store.leases.pulse(gap) + settings.lease

@@ -1,76 +1,113 @@
-"""One Celery app's connection to its runs: load, decide, commit, then publish."""
+"""One Celery app's connection to its runs: load, decide, commit, and tell of the commit."""
 
-import atexit
-import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from inspect import iscoroutinefunction
 from pathlib import Path
 from secrets import randbits
-from threading import RLock
-from time import monotonic, time_ns
-from typing import cast
+from time import time, time_ns
+from typing import NamedTuple, Protocol
 from uuid import UUID
-from weakref import WeakSet
 
-from celery import Celery, Task, signals
+from celery import Celery
 
 from sagas.core import keys
 from sagas.core.cached import cached_property
-from sagas.core.decide import Decision, deciding
+from sagas.core.decide import decide, held
 from sagas.core.errors import NotFound, Refused
-from sagas.core.events import Effects, Event, Message
-from sagas.core.plan import Plan, handler_of
+from sagas.core.events import ClaimRequested, Effects, Event, Offer
+from sagas.core.plan import COMPENSATE, Plan, Policy
 from sagas.core.state import RunState
 from sagas.definition.blueprint import Blueprint
-from sagas.runtime import gating, letters
-from sagas.runtime.awaiting import AwaitingCommit
-from sagas.runtime.dispatch import Dispatcher, Stamped
-from sagas.runtime.framework import Framework
-from sagas.runtime.leases import Lease
-from sagas.runtime.links import Committed, Link
+from sagas.runtime.broker import Broker
+from sagas.runtime.heartbeat import Heartbeat
 from sagas.runtime.logs import log_transitions
-from sagas.runtime.pace import Pace
-from sagas.runtime.publisher import Publisher
-from sagas.runtime.settings import Settings, read_settings
-from sagas.runtime.stores import Store
+from sagas.runtime.messages import Wakeup
+from sagas.runtime.settings import Project, Settings, read_settings
+from sagas.runtime.threads import PerProcess
 from sagas.store import schema
-from sagas.store.commits import Change
-from sagas.store.database import UNAVAILABLE, Database, Execute
+from sagas.store.changes import Change
+from sagas.store.database import Database, Execute
 from sagas.store.reads import Snapshot
 from sagas.store.records import PlanRecord
-from sagas.store.together import Together
+from sagas.store.store import Store
+
+
+class Proposal(NamedTuple):
+    event: Event
+    offer: Offer | None = None
+
+
+class Committed(NamedTuple):
+    after: Snapshot
+    effects: Effects
+
+
+class TaskInfo(NamedTuple):
+    """A handler that this process has, or the stub of a remote one."""
+
+    saga: str
+    policy: Policy
+    lookup: bool
+    urgent: bool  # it undoes or establishes something, and goes before other work
+    is_async: bool
+
+
+class Listener(Protocol):
+    """Does what is left to do after a commit."""
+
+    def follow(self, committed: Sequence[Committed], wait: bool) -> None: ...
+
+    def follow_once_visible(self, committed: Sequence[Committed]) -> None: ...
+
+
+class Decision:
+    """What some events make of a run, to be stored in one commit."""
+
+    def __init__(self, store: Store, before: Snapshot, execute: Execute | None = None) -> None:
+        self._reads, self._execute = store.reads, execute
+        self.before, self.run, self.effects = before, before.run, Effects()
+        self.now = before.now + store.database.timer() - before.read_at  # which errs late
+        self.proposals: list[Proposal] = []
+
+    def tried(self, proposal: Proposal) -> tuple[RunState, Effects]:
+        run, (event, offer) = self.run, proposal
+        return self._reads.with_items(
+            run, lambda: decide(run, event, self.now, offer), self._execute
+        )
+
+    def add(self, proposal: Proposal, tried: tuple[RunState, Effects] | None = None) -> None:
+        self.run, effects = tried or self.tried(proposal)
+        if self.proposals:
+            effects = self.effects.then(effects)
+            effects.claims = tuple(each for each in effects.claims if held(self.run, each.token))
+        self.effects = effects
+        self.proposals.append(proposal)
+
+    def change(self, estimated: bool = True) -> Change:
+        return Change(self.before, self.run, self.effects, self.now, estimated)
 
 
 class Engine:
     """Reads nothing until it is used, so the app may be configured after `install`."""
 
-    _dispatcher: Dispatcher | None
-    _publisher: Publisher | None
-    _broadcaster: Publisher | None
-    _lease: Lease | None
+    listener: Listener
 
     def __init__(
-        self, app: Celery, embedded: Path | None, sagas: dict[str, Blueprint], framework: Framework
+        self, app: Celery, embedded: Path | None, sagas: dict[str, Blueprint], framework: Project
     ) -> None:
         self.app, self.embedded, self.sagas, self.framework = app, embedded, sagas, framework
         self.program: str | None = None  # how the command line was called, if it was
+        self.broker = PerProcess(lambda: Broker(app))
+        self.heartbeat = PerProcess(lambda: Heartbeat(self.store).start())  # only workers have one
         self._plans: dict[Blueprint, PlanRecord] = {}
+        self._tasks: dict[Blueprint, dict[str, TaskInfo]] = {}
         self._deployed: dict[tuple[int, Blueprint], tuple[Plan, Plan]] = {}
-        self._store: Store | None = None
-        self.handler_pace = Pace()
-        self.turn_pace = Pace()  # of a task together with those that follow it in place
-        self._forget_threads()
-        _engines.add(self)
+        self._stores: dict[str, Store] = {}
 
     @cached_property
     def settings(self) -> Settings:
         return read_settings(self.app, self.embedded, self.framework)
-
-    @cached_property
-    def tasks(self) -> Mapping[str, Task]:
-        """The app's own attribute takes a lock, for which threads would queue at every step."""
-        return cast(Mapping[str, Task], self.app.tasks)
 
     @property
     def database(self) -> Database:
@@ -84,28 +121,15 @@ class Engine:
             store.checked = True
         return store
 
-    def check_schema(self) -> None:
+    def check_schema(self, again: bool = False) -> None:
+        self._unchecked_store().checked &= not again
         self.store  # noqa: B018
 
-    @property
-    def publisher(self) -> Publisher:
-        with self._lock:
-            self._publisher = self._publisher or Publisher(self.app)
-            return self._publisher
+    def migrate(self, progress: Callable[[str], object] = lambda _: None) -> bool:
+        return schema.migrate(self.database, progress)
 
-    @property
-    def broadcaster(self) -> Publisher:
-        """For lifecycle events, which the outbox forgets once the broker has them."""
-        with self._lock:
-            self._broadcaster = self._broadcaster or Publisher(self.app, confirms=True)
-            return self._broadcaster
-
-    @property
-    def lease(self) -> Lease:
-        store = self.store
-        with self._lock:
-            self._lease = self._lease or Lease(store.liveness, store.tallies, self.settings.lease)
-            return self._lease
+    def command(self, words: str) -> str:
+        return f"{self.program} {words}" if self.program else self.framework.command(self, words)
 
     def new_run_id(self) -> str:
         """A version 7 UUID: ids that begin with their time keep the indexes compact."""
@@ -115,15 +139,6 @@ class Engine:
 
     def hasten(self, run_id: str, seconds: float) -> None:
         """Before a caller waits for a run. Only the test kit can make time pass."""
-
-    def own_link(self) -> Link:
-        return Link(self)
-
-    def command(self, words: str) -> str:
-        return f"{self.program} {words}" if self.program else self.framework.command(self, words)
-
-    def migrate(self) -> bool:
-        return schema.migrate(self.database, self.command("migrate"))
 
     def plan(self, saga: Blueprint) -> PlanRecord:
         """The plan that a new run would get. From here on the saga cannot change."""
@@ -140,6 +155,24 @@ class Engine:
             self._plans[saga] = PlanRecord(replace(plan, policies=policies))
         return self._plans[saga]
 
+    def tasks_of(self, saga: Blueprint) -> dict[str, TaskInfo]:
+        if saga not in self._tasks:
+            found, plan = {}, self.plan(saga).plan
+            for name, placed in saga.operations.items():
+                for lookup, handler in enumerate(
+                    placed.handlers() if placed.operation.is_task else ()
+                ):
+                    policy, urgent = plan.policies[name], bool(lookup) or name.endswith(COMPENSATE)
+                    is_async = any(map(iscoroutinefunction, (handler.function, handler.body)))
+                    info = TaskInfo(saga.name, policy, bool(lookup), urgent, is_async)
+                    found[keys.task_name(saga.name, name, info.lookup)] = info
+            self._tasks[saga] = found
+        return self._tasks[saga]
+
+    def task(self, name: str) -> TaskInfo | None:
+        saga = self.sagas.get(keys.saga_of(name))
+        return self.tasks_of(saga).get(name) if saga else None
+
     def definition(self, run: RunState, operation: str | None = None) -> Blueprint:
         """The code for a run, and for the result of one of its operations."""
         saga = self.sagas.get(run.plan.saga)
@@ -154,10 +187,6 @@ class Engine:
             )
         return saga
 
-    def has_handler(self, saga: str, operation: str, lookup: bool) -> bool:
-        placed = saga in self.sagas and self.sagas[saga].operations.get(handler_of(operation))
-        return bool(placed and (placed.operation.reconciler or not lookup))
-
     def route(self, task: str) -> str:
         return str(self.app.amqp.router.route({}, task)["queue"].name)
 
@@ -167,129 +196,67 @@ class Engine:
             self.app.amqp.queues.add(self.app.amqp.queues.new_missing(queue))
 
     def load(self, run_id: str, execute: Execute | None = None) -> Snapshot:
-        for snapshot in self.store.reads.load([run_id], execute):
+        for snapshot in self.store.reads.load([run_id], execute).values():
             return snapshot
         raise NotFound(f"there is no run {run_id}")
 
-    def apply(
-        self, run_id: str, event: Event, link: Link | None = None, saga: str | None = None
-    ) -> tuple[Snapshot, Effects]:
-        link = link or self.own_link()
-        with link.writing(several=False) as execute:
-            unsent = not link.hears_of_commit
-            snapshot, effects = self.commit(
-                run_id, deciding(event, saga), execute=execute, unsent=unsent
-            )
-        link.after_commit([Committed.of(snapshot, effects)])
-        return snapshot, effects
+    def apply(self, run_id: str, *events: Event, saga: str | None = None) -> Committed:
+        committed = self.commit(run_id, [Proposal(each) for each in events], saga=saga)
+        self.announce([committed])
+        return committed
 
     def commit(
         self,
         run_id: str,
-        decision: Decision,
+        proposals: Sequence[Proposal],
         known: Snapshot | None = None,
         execute: Execute | None = None,
-        unsent: bool = False,
-        if_paused: Decision | None = None,
-    ) -> tuple[Snapshot, Effects]:
+        saga: str | None = None,
+        patient: bool = True,
+    ) -> Committed:
         """Decides again until the run stays still long enough. `known` saves the first read.
 
-        A claim that is forbidden is held back, unless there is another decision to make instead.
+        A claim that a pause or a limit forbids is left out. With `saga`, a run of another is taken
+        for missing.
         """
-        store, shares = self.store, execute is None and not unsent
+        store, refused_at = self.store, None
         while True:
-            before = known or (shares and self._load_together(run_id)) or self.load(run_id, execute)
-            now = before.clock() if known else before.now
-            run, effects = decision(before.run, now)
-            if not effects and not known:
-                return before, effects
-            if effects:
-                read_at, claim = monotonic(), effects.claims
-                change = Change(run, effects, before.version, now, estimated=bool(known))
-                if claim and claim.policy.limited:
-                    try:
-                        at = gating.save_within_limits(self, change, claim).get(run_id)
-                    except gating.HeldBack:
-                        return before, Effects()
-                elif shares:
-                    at = self._save_together(change)
-                else:
-                    at = store.commits.save([change], execute, unsent).get(run_id)
-                if at is not None:
-                    return before.followed_by(run, at, read_at), effects
-                if claim and claim.task in store.gates.paused(execute):
-                    if if_paused is None:
-                        store.outbox.hold_back(claim.message_id, claim.task)
-                        return before, Effects()
-                    decision = if_paused
-            known, shares = None, False
+            before = known or self.load(run_id, execute)
+            if saga not in (None, before.run.plan.saga):
+                raise NotFound(f"{saga} has no run {run_id}")
+            if before.version == refused_at:
+                others = (each for each in proposals if not isinstance(each.event, ClaimRequested))
+                proposals = [Proposal(each.event) for each in others]
+            decision = Decision(store, before, execute)
+            for proposal in proposals:
+                decision.add(proposal)
+            if decision.effects:
+                change, read_at = decision.change(estimated=bool(known)), store.database.timer()
+                if (at := store.commits.save(change, execute, patient)) is not None:
+                    return Committed(change.after(at, read_at), change.effects)
+            elif not known:
+                return Committed(before, decision.effects)
+            known, refused_at = None, None if known else before.version
 
-    def commit_together(
-        self, decisions: Sequence[tuple[Snapshot, Decision]]
-    ) -> dict[str, tuple[Snapshot, Effects]]:
-        """One statement, and one try, for runs that differ. The rest are left to `commit`."""
-        changes = {}
-        for before, decision in decisions:
-            run, effects = decision(before.run, now := before.clock())
-            if effects:
-                changes[run.id] = Change(run, effects, before.version, now, estimated=True)
-        read_at = monotonic()
-        saved = self.store.commits.save(list(changes.values())) if changes else {}
-        return {
-            run_id: (before.followed_by(changes[run_id].run, at, read_at), changes[run_id].effects)
-            for before, _ in decisions
-            if (at := saved.get(run_id := before.run.id)) is not None
-        }
+    def announce(self, committed: Sequence[Committed], wait: bool = True) -> None:
+        """What follows a commit. With `wait`, the broker is given a second to take its messages."""
+        self.record(committed)
+        self.listener.follow(committed, wait)
 
-    def announce(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
-        """What follows a commit."""
-        self.send(committed, execute)
-        if mail := [letter for each in committed for letter in each.effects.letters]:
-            self._courier.deliver(mail)
-            if self.framework.under_test:  # whose database may be dropped next
-                self._courier.finish()
+    def wake(self, queue: str, task: str) -> None:
+        """For work that was ready before. A worker that has the task would soon notice anyway."""
+        if info := self.task(task):
+            self.broker().send(
+                [Wakeup(queue, task, info.policy.timeout).message(time())], wait=True
+            )
 
-    def send(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
-        for run, effects, _ in committed:
-            log_transitions(run, effects)
-            if self._lease:  # only workers end attempts
-                self._lease.tally(run, effects)
-        messages = [(message, at) for _, effects, at in committed for message in effects.send]
-        self.publish(messages, execute)
+    def record(self, committed: Sequence[Committed]) -> None:
+        for after, effects in committed:
+            log_transitions(after.run, effects)
+            if self.heartbeat.made:
+                self.heartbeat.made.count(after.run, effects)
 
-    def publish(
-        self, messages: Sequence[Stamped], execute: Execute | None = None, most: int | None = None
-    ) -> None:
-        """With `most`, they go at once, in batches of that size."""
-        if messages:
-            with self._lock:
-                dispatcher = self._dispatcher = self._dispatcher or Dispatcher(self)
-            dispatcher.publish(messages, execute, most)
-
-    def pass_on(self, messages: Sequence[Message], most: int) -> None:
-        """To the back of their queue, with a new time so that they are not taken for lost."""
-        if messages:
-            with suppress(*UNAVAILABLE):  # then the sweep does take them for lost
-                self.publish(self.store.outbox.take_again(messages), most=most)
-
-    def flush(self) -> None:
-        """Before a process ends. What it left behind would wait for the sweep."""
-        self._courier.finish()
-        if self._dispatcher:
-            self._dispatcher.flush()
-
-    def _unchecked_store(self) -> Store:
-        # Asked each time: a test runner moves the project to another database after start-up.
-        url = self.framework.database_url(self.settings.database_url) or self.settings.fallback_url
-        store = self._store
-        if store is None or store.url != url:
-            connecting = self.framework.connecting(url)
-            store = self._store = Store(url, connecting, self.settings, self._under_deployed_code)
-            if self.framework.under_test:
-                store.database.keep_no_connections()
-        return store
-
-    def _under_deployed_code(self, stored: Plan) -> Plan:
+    def under_deployed_code(self, stored: Plan) -> Plan:
         saga = self.sagas.get(stored.saga)
         if saga is None:
             return stored
@@ -297,25 +264,12 @@ class Engine:
             self._deployed[id(stored), saga] = stored, stored.under(self.plan(saga).plan)
         return self._deployed[id(stored), saga][1]
 
-    def _forget_threads(self) -> None:
-        self._lock = RLock()
-        self.awaiting_commit = AwaitingCommit(self)
-        self._courier = letters.Courier(self)
-        self._load_together = Together[str, Snapshot](lambda ids: self.store.reads.load_apart(ids))
-        self._save_together = Together[Change, float](
-            lambda each: self.store.commits.save_apart(each)
-        )
-        self._dispatcher = self._publisher = self._broadcaster = self._lease = None
-
-
-_engines: WeakSet[Engine] = WeakSet()
-os.register_at_fork(after_in_child=lambda: [each._forget_threads() for each in _engines])  # type: ignore[func-returns-value]
-
-
-def _flush_all(**_: object) -> None:
-    for engine in list(_engines):
-        engine.flush()
-
-
-atexit.register(_flush_all)
-signals.worker_process_shutdown.connect(_flush_all)  # a pool process skips `atexit`
+    def _unchecked_store(self) -> Store:
+        # Asked each time: a test runner moves the project to another database after start-up.
+        url = self.framework.database_url(self.settings.database_url) or self.settings.fallback_url
+        if url not in self._stores:
+            database = Database(url, self.framework.connecting(url), self.settings.lease)
+            if self.framework.under_test:
+                database.keep_no_connections()
+            self._stores.setdefault(url, Store(database, self.under_deployed_code))
+        return self._stores[url]

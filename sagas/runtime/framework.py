@@ -5,26 +5,22 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from sqlalchemy import Connection, event
 
 from sagas.core.errors import SagaError
-from sagas.core.events import Answer, Outcome
+from sagas.core.events import EFFECTS, Answer, Outcome
 from sagas.definition.calls import Call
-from sagas.runtime import confinement, loops
-from sagas.runtime.links import Link
+from sagas.runtime import confinement, coroutines, joining
+from sagas.runtime.engine import Engine
+from sagas.runtime.unit_of_work import UnitOfWork
 from sagas.store.connecting import Connecting
 from sagas.store.database import Execute, executing
 from sagas.store.durability import keep_synced
 from sagas.store.session_settings import SessionSettings
 
-if TYPE_CHECKING:
-    from sagas.runtime.engine import Engine
-
 T = TypeVar("T")
-
-EFFECTS = (Outcome.DONE, Outcome.ACCEPTED)  # the outcomes whose writes are kept
 
 
 class RollBack(Exception):
@@ -38,7 +34,7 @@ class Atomic:
     connection: Any  # for the handler
     execute: Execute  # for the commit of the run
     vendor: str = ""
-    finish: Callable[[Awaitable[Any]], Any] = loops.finish
+    finish: Callable[[Awaitable[Any]], Any] = coroutines.finish
     flush: Callable[[], None] = lambda: None  # sends the writes that an ORM has held back
 
     def call(self, call: Call) -> Answer:
@@ -68,7 +64,7 @@ class Framework:
         """What the project says of connecting to this database, other than in the URL."""
         return Connecting()
 
-    def command(self, engine: "Engine", words: str) -> str:
+    def command(self, engine: Engine, words: str) -> str:
         """The command line that a message tells the user to run."""
         modules = (
             name
@@ -77,23 +73,19 @@ class Framework:
         )
         return f"sagas -A {next(modules, '<module>')} {words}"
 
-    def link(self, engine: "Engine") -> Link:
+    def unit(self, engine: Engine) -> UnitOfWork:
         """For reading and repairing runs."""
-        return engine.own_link()
+        return UnitOfWork(engine)
 
-    def link_for_start(self, engine: "Engine") -> Link:
+    def unit_for_start(self, engine: Engine) -> UnitOfWork:
         """Inside an atomic operation, a start commits with it."""
-        from sagas.runtime import joining
-
         connection = confinement.atomic_connection()
         if isinstance(connection, Connection) and joining.is_saga_database(engine, connection):
             return self.join(engine, connection)
-        return self.link(engine)
+        return self.unit(engine)
 
-    def join(self, engine: "Engine", connection: object) -> Link:
+    def join(self, engine: Engine, connection: object) -> UnitOfWork:
         """A SQLAlchemy transaction that the caller names."""
-        from sagas.runtime import joining
-
         return joining.join(engine, connection)
 
     def in_thread(self, call: Callable[[], T]) -> Awaitable[T]:
@@ -113,12 +105,12 @@ class Framework:
 
     def finish(self, awaitable: Awaitable[T]) -> T:
         """Runs an `async def` handler."""
-        return loops.finish(awaitable)
+        return coroutines.finish(awaitable)
 
     @contextmanager
-    def atomic(self, engine: "Engine") -> Iterator[Atomic]:
-        """Commits at the end, and rolls back on any exception."""
-        with engine.database.transaction() as connection, guarded(connection) as atomic:
+    def atomic(self, engine: Engine, seconds: float) -> Iterator[Atomic]:
+        """Commits at the end, and rolls back on any exception or after a pause of `seconds`."""
+        with engine.database.transaction(seconds) as connection, guarded(connection) as atomic:
             yield atomic
 
     def finish_in_test(self, awaitable: Awaitable[T]) -> T:
@@ -128,6 +120,10 @@ class Framework:
     def own_transaction(self) -> AbstractContextManager[Atomic] | None:
         """As `atomic` without a saga database, for the test kit."""
         return None
+
+
+def framework_of(engine: Engine) -> Framework:
+    return cast(Framework, engine.framework)
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from sqlalchemy import Connection, event
 from sqlalchemy import Engine as Bind
 
 from sagas.core.errors import SagaError
-from sagas.runtime.engine import Engine
-from sagas.runtime.links import Committed, Link
+from sagas.runtime.engine import Committed, Engine
+from sagas.runtime.unit_of_work import UnitOfWork
 from sagas.store.database import Database, Execute, executing
 
 OnWrite = Callable[[Sequence[Committed]], None]
@@ -20,7 +20,7 @@ _checked: WeakKeyDictionary[Bind, Database] = WeakKeyDictionary()
 _uncommitted: WeakKeyDictionary[Connection, list[Committed]] = WeakKeyDictionary()
 
 
-def join(engine: Engine, given: Any, on_write: OnWrite = lambda _: None) -> Link:
+def join(engine: Engine, given: Any, on_write: OnWrite = lambda _: None) -> UnitOfWork:
     connection = given.connection() if hasattr(given, "get_bind") else given
     if not isinstance(connection, Connection):
         raise TypeError(f"connection= takes a SQLAlchemy Connection or Session, not {given!r}")
@@ -31,7 +31,7 @@ def join(engine: Engine, given: Any, on_write: OnWrite = lambda _: None) -> Link
         return _Joined(engine, connection, on_write)
     if given is not connection and not getattr(given, "_flushing", False):
         given.flush()  # our write commits at once, and must not overtake the session's rows
-    return Link(engine)
+    return UnitOfWork(engine)
 
 
 def is_aborted(raw: Any) -> bool:
@@ -63,7 +63,7 @@ def is_saga_database(engine: Engine, bind: Bind | Connection) -> bool:
     return True
 
 
-class _Joined(Link):
+class _Joined(UnitOfWork):
     def __init__(self, engine: Engine, connection: Connection, on_write: OnWrite) -> None:
         super().__init__(engine)
         self._connection, self._on_write = connection, on_write
@@ -76,10 +76,6 @@ class _Joined(Link):
     @property
     def in_transaction(self) -> bool:
         return self._transaction.is_active
-
-    @property
-    def hears_of_commit(self) -> bool:
-        return False
 
     @contextmanager
     def writing(self, several: bool) -> Iterator[Execute]:
@@ -101,4 +97,4 @@ def _on_commit(engine: Engine, connection: Connection) -> None:
     if committed and is_aborted(connection.connection.dbapi_connection):
         connection.connection.rollback()  # after a failed commit, SQLAlchemy does not
         raise lost_to_an_error()
-    engine.awaiting_commit.add(committed)
+    engine.listener.follow_once_visible(committed)

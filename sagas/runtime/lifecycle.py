@@ -6,50 +6,59 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from sagas.core.events import Notice
+from sagas.core.events import LifecycleEvent
 from sagas.core.fanout import stored_result
 from sagas.definition.secrets import masked
+from sagas.runtime.broker import CHUNK, Broker
 from sagas.runtime.engine import Engine
-from sagas.runtime.publisher import CHUNK
+from sagas.runtime.logs import log_damage
+from sagas.store import records
+from sagas.store.outbox import LIFECYCLE
 from sagas.store.reads import Snapshot
 
 BATCH = 500
 
 
-def publish_some(engine: Engine) -> int:
-    outbox = engine.store.outbox
-    notices = sorted(outbox.take_notices(BATCH), key=lambda each: (each.at, each.sequence))
-    with_data = [each.run_id for each in notices if each.fields]
-    runs = {each.run.id: each for each in engine.store.reads.load(with_data)}
-    for start in range(0, len(notices), CHUNK):
-        chunk = notices[start : start + CHUNK]
-        engine.broadcaster.broadcast(engine.settings.events_exchange, partial(_events, chunk, runs))
-        outbox.drop([each.id for each in chunk])
-    return len(notices)
+def publish_some(engine: Engine, broker: Broker) -> int:
+    """Of this process's sagas: another app that shares the database has another broker."""
+    store = engine.store
+    taken = store.outbox.take(LIFECYCLE, BATCH, engine.sagas).values()
+    events = sorted(map(records.LIFECYCLE_EVENT.load, taken), key=lambda e: (e.at, e.sequence))
+    runs = store.reads.load((each.run_id for each in events if each.fields), on_damage=log_damage)
+    data = {
+        each.id: store.reads.with_items(run.run, partial(_data, each, run))
+        for each in events
+        if (run := runs.get(each.run_id))
+    }
+    for start in range(0, len(events), CHUNK):
+        chunk = events[start : start + CHUNK]
+        broker.broadcast(engine.settings.events_exchange, partial(_messages, chunk, data))
+        store.outbox.drop([each.id for each in chunk])
+    return len(events)
 
 
-def _events(notices: list[Notice], runs: dict[str, Snapshot]) -> list[tuple[str, str, str]]:
+def _data(event: LifecycleEvent, snapshot: Snapshot) -> dict[str, Any]:
+    fields = masked(snapshot.input)
+    results = {name: stored_result(snapshot.run, name) for name in event.fields}
+    return {name: masked(each) if each else fields.get(name) for name, each in results.items()}
+
+
+def _messages(events: list[LifecycleEvent], data: dict[str, Any]) -> list[tuple[str, str, str]]:
     return [
-        (f"{each.saga}.{each.state}", each.event_id, _envelope(each, runs.get(each.run_id)))
-        for each in notices
+        (f"{each.saga}.{each.state}", each.event_id, _envelope(each, data.get(each.id, {})))
+        for each in events
     ]
 
 
-def _envelope(notice: Notice, snapshot: Snapshot | None) -> str:
-    data: dict[str, Any] = {}
-    if snapshot:
-        fields = masked(snapshot.input)
-        for name in notice.fields:
-            result = stored_result(snapshot.run, name)
-            data[name] = masked(result) if result else fields.get(name)
+def _envelope(event: LifecycleEvent, data: dict[str, Any]) -> str:
     envelope = {
-        "id": notice.event_id,
-        "type": notice.type,
-        "saga": notice.saga,
-        "run_id": notice.run_id,
-        "state": notice.state,
-        "sequence": notice.sequence,
-        "time": datetime.fromtimestamp(notice.at, UTC),
+        "id": event.event_id,
+        "type": event.type,
+        "saga": event.saga,
+        "run_id": event.run_id,
+        "state": event.state,
+        "sequence": event.sequence,
+        "time": datetime.fromtimestamp(event.at, UTC),
         "data": data,
     }
     return to_json(envelope).decode()

@@ -8,6 +8,7 @@ from traceback import walk_tb
 from sagas.core.errors import SagaError
 from sagas.core.events import Effects
 from sagas.core.state import RunState
+from sagas.store.failures import describe_error
 
 logger = logging.getLogger("sagas")
 
@@ -38,7 +39,11 @@ def log_error(what: str, error: BaseException) -> None:
         f'\n  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
         for frame, line in walk_tb(error.__traceback__)
     )
-    logger.error("%s: %s%s", what, type(error).__name__, frames)
+    logger.error("%s: %s%s", what, describe_error(error), frames)
+
+
+def log_damage(run_id: str, error: BaseException) -> None:
+    log_error(f"run={run_id} cannot be read or changed", error)
 
 
 @contextmanager

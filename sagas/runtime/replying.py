@@ -6,23 +6,27 @@ from hashlib import sha256
 from sagas.core import keys
 from sagas.core.errors import NotFound
 from sagas.core.events import Answer, Reply
-from sagas.core.shelf import whole
 from sagas.core.state import RunState
-from sagas.runtime.links import Link
+from sagas.runtime.unit_of_work import UnitOfWork
 
 
-def reply(link: Link, key: str, id: str, answer: Callable[[RunState, str], Answer]) -> bool:
+def reply(unit: UnitOfWork, key: str, id: str, answer: Callable[[RunState, str], Answer]) -> bool:
     """Returns whether it was news. `answer` takes the run and the operation's name."""
-    engine = link.engine
-    ids = engine.store.reads.beginning_with(key[: keys.SHARED_PREFIX], link.execute)
-    for snapshot in engine.store.reads.load(ids, link.execute):
-        run = snapshot.run
-        for name, operation in whole(run.operations).items():
-            for generation in {attempt.key for attempt in operation.attempts}:
-                if keys.idempotency_key(run.id, name, generation) == key:
-                    event = Reply(name, generation, short(id), answer(run, name), not id.strip())
-                    history = engine.apply(run.id, event, link)[1].history
-                    return any(each.event.startswith("replied_") for each in history)
+    reads = unit.engine.store.reads
+    ids = reads.beginning_with(key[: keys.SHARED_PREFIX], unit.execute)
+    runs = [each.run for each in reads.load(ids, unit.execute).values()]
+    # An operation that waits for its reply is loaded with its run, unlike the finished items.
+    for is_whole in (False, True):
+        for run in runs:
+            operations = reads.whole(run, unit.execute) if is_whole else run.operations
+            for name, operation in operations.items():
+                for generation in {attempt.key for attempt in operation.attempts}:
+                    if keys.idempotency_key(run.id, name, generation) == key:
+                        event = Reply(
+                            name, generation, short(id), answer(run, name), not id.strip()
+                        )
+                        history = unit.apply(run.id, event).effects.history
+                        return any(each.event.startswith("replied_") for each in history)
     raise NotFound(f"no operation has been sent under the key {key}")
 
 

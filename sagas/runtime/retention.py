@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from sagas.core.errors import Refused
 from sagas.core.events import Entry
-from sagas.core.shelf import whole
 from sagas.core.state import RunState, State
 from sagas.definition.inputs import digests_of_json
 from sagas.definition.secrets import MARKER
 from sagas.runtime.engine import Engine
-from sagas.runtime.links import Link
+from sagas.runtime.unit_of_work import UnitOfWork
 from sagas.store.reads import Snapshot
 
 
@@ -25,10 +24,10 @@ def prune(engine: Engine, older_than: float) -> Iterator[int]:
         yield pruned
 
 
-def erase(link: Link, run_id: str, reason: str, by: str) -> None:
+def erase(unit: UnitOfWork, run_id: str, reason: str, by: str) -> None:
     """With its child runs, whose data came from it."""
-    engine = link.engine
-    with link.writing(several=True) as execute:
+    engine = unit.engine
+    with unit.writing(several=True) as execute:
         family: list[Snapshot] = [engine.load(run_id, execute)]
         if (parent := family[0].run.progress.parent) and not engine.load(
             parent.run_id, execute
@@ -36,8 +35,9 @@ def erase(link: Link, run_id: str, reason: str, by: str) -> None:
             raise Refused(f"the run is a step of run {parent.run_id}; erase that one")
         for each in family:
             _check_over(each.run)
-            children = (op.child.run_id for op in whole(each.run.operations).values() if op.child)
-            family += engine.store.reads.load(list(children), execute)
+            operations = engine.store.reads.whole(each.run, execute).values()
+            children = (op.child.run_id for op in operations if op.child)
+            family += engine.store.reads.load(children, execute).values()
         entry = Entry("erased", family[0].run.state, detail=reason, by=by)
         versions = {each.run.id: each.version for each in family}
         if not engine.store.upkeep.erase(execute, versions, digests_of_json(), entry):

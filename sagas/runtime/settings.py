@@ -7,18 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Any, Protocol
 
 from celery import Celery
 from sqlalchemy import URL
 
 from sagas.core.errors import ConfigurationError
-from sagas.definition.codec import Storage
+from sagas.definition.codec import ValueSettings
 from sagas.definition.durations import seconds
 from sagas.definition.names import service_of, suggestion
 from sagas.definition.secrets import Keyring
 from sagas.runtime.embedded import check_broker_is_near, check_database_is_near
-from sagas.runtime.framework import Framework
+from sagas.store.connecting import Connecting
 
 DEFAULTS: dict[str, Any] = {
     "saga_database_url": None,
@@ -32,7 +32,22 @@ DEFAULTS: dict[str, Any] = {
     "saga_lease": 10,
     "saga_sweep_interval": 1,
     "saga_max_value_bytes": 1024 * 1024,
+    "saga_async_concurrency": 1,
 }
+MAX_ASYNC_CONCURRENCY = 10_000
+
+
+class Project(Protocol):
+    """What a web framework knows of the database. `framework.Framework` has the rest."""
+
+    @property
+    def under_test(self) -> bool: ...
+
+    def database_url(self, configured: str | None) -> str | None: ...
+
+    def connecting(self, url: str) -> Connecting: ...
+
+    def command(self, engine: Any, words: str) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -42,16 +57,18 @@ class Services:
     keyrings: dict[str, Keyring]
     max_bytes: int
 
-    def storage_for(self, command: str) -> Storage:
+    def storage_for(self, command: str) -> ValueSettings:
         service = service_of(command)
-        return Storage(self.keyrings.get(service) or _service_keyring(service, ()), self.max_bytes)
+        return ValueSettings(
+            self.keyrings.get(service) or _service_keyring(service, ()), self.max_bytes
+        )
 
 
 @dataclass(frozen=True)
 class Settings:
     database_url: str | None = field(repr=False)  # as configured
     fallback_url: str = field(repr=False)
-    storage: Storage
+    storage: ValueSettings
     lease: float
     sweep_interval: float
     services: Services
@@ -60,11 +77,7 @@ class Settings:
     token: str | None = field(default=None, repr=False)
     read_token: str | None = field(default=None, repr=False)
     flower_url: str = ""
-
-    @property
-    def resend_after(self) -> float:
-        """How long a message may take from its commit to a worker before it can count as lost."""
-        return self.lease / 2
+    async_concurrency: int = 1
 
 
 def _values(app: Celery) -> dict[str, Any]:
@@ -94,7 +107,7 @@ def read_services(app: Celery) -> Services:
     return Services({name: _service_keyring(name, keys[name]) for name in keys}, max_bytes)
 
 
-def read_settings(app: Celery, embedded: Path | None, framework: Framework) -> Settings:
+def read_settings(app: Celery, embedded: Path | None, framework: Project) -> Settings:
     values, services = _values(app), read_services(app)
     url, keys = values["saga_database_url"], values["saga_secret_keys"]
     if not isinstance(keys, list | tuple):
@@ -125,7 +138,7 @@ def read_settings(app: Celery, embedded: Path | None, framework: Framework) -> S
         seconds(name, values[name], least=0.01, error=ConfigurationError)
         for name in ("saga_lease", "saga_sweep_interval")
     )
-    storage = Storage(Keyring(keys), services.max_bytes)
+    storage = ValueSettings(Keyring(keys), services.max_bytes)
     retention, flower = values["saga_retention"], values["saga_flower_url"]
     if retention is not None:
         retention = seconds("saga_retention", retention, error=ConfigurationError)
@@ -134,6 +147,11 @@ def read_settings(app: Celery, embedded: Path | None, framework: Framework) -> S
     token, read_token = (
         _token(name, values[name]) for name in ("saga_dashboard_token", "saga_dashboard_read_token")
     )
+    concurrency = values["saga_async_concurrency"]
+    if type(concurrency) is not int or not 1 <= concurrency <= MAX_ASYNC_CONCURRENCY:
+        raise ConfigurationError(
+            f"saga_async_concurrency must be a whole number from 1 to {MAX_ASYNC_CONCURRENCY:,}"
+        )
     return Settings(
         url,
         fallback_url,
@@ -146,6 +164,7 @@ def read_settings(app: Celery, embedded: Path | None, framework: Framework) -> S
         token,
         read_token,
         flower.rstrip("/"),
+        concurrency,
     )
 
 

@@ -13,12 +13,12 @@ from sagas.definition.choreography import Choreography
 from sagas.definition.inputs import ValidInput
 from sagas.definition.waits import Spawn
 from sagas.runtime import tracing
-from sagas.runtime.engine import Engine
-from sagas.runtime.links import Committed, Link
+from sagas.runtime.engine import Committed, Engine
 from sagas.runtime.subscribing import plan_with_subscribers
-from sagas.store.commits import Change, NewRun
+from sagas.runtime.unit_of_work import UnitOfWork
+from sagas.store.changes import Change
 from sagas.store.database import Execute
-from sagas.store.reads import Existing
+from sagas.store.reads import Existing, Inline, Snapshot
 from sagas.store.records import PlanRecord
 
 BATCH_RUNS = 500
@@ -44,30 +44,27 @@ def accept_all(engine: Engine, saga: Blueprint, inputs: Iterable[object]) -> lis
 def start(
     saga: Blueprint,
     inputs: Sequence[ValidInput],
-    link: Link,
+    unit: UnitOfWork,
     parent: Parent | None = None,
     results_are_read: bool = False,
 ) -> list[Started]:
     """Creates the runs whose keys are free. After a conflict, none has been created."""
-    engine, several = link.engine, len(inputs) > 1
-    plan, ours_to_undo = engine.plan(saga), not link.in_transaction
+    engine, several = unit.engine, len(inputs) > 1
+    plan, ours_to_undo = engine.plan(saga), not unit.in_transaction
     if not (plan.plan.steps or plan.plan.flow):
         raise DefinitionError(f"the saga {saga.name} has no steps")
     if results_are_read:
         plan = PlanRecord(plan.plan.with_results_read(plan.plan.names))
     engine.store  # noqa: B018  # checks the schema outside the transaction
-    writes = link.writing(several or any(each.locks for each in inputs))
-    with tracing.starting(saga.name) as trace, writes as execute:
+    with tracing.starting(saga.name) as trace, unit.writing(several) as execute:
         if isinstance(saga, Choreography):
             plan = plan_with_subscribers(engine, saga, execute)
         batch = _Batch(engine, saga, plan, inputs, Progress(parent=parent, trace=trace))
         if several and not ours_to_undo:
             batch.match_existing(execute)
-        batch.create(execute, unsent=not link.hears_of_commit)
-    link.after_commit(
-        [Committed(new.change.run, new.change.effects, at) for new, at in batch.created]
-    )
-    fresh = {new.key for new, _ in batch.created}
+        batch.create(execute)
+    unit.after_commit(batch.created)
+    fresh = {each.after.key for each in batch.created}
     started = []
     for each in inputs:
         started.append(Started(batch.ids[each.key], each.key in fresh))
@@ -75,11 +72,11 @@ def start(
     return started
 
 
-def start_child(spawn: Spawn, parent: Parent, link: Link) -> Answer:
+def start_child(spawn: Spawn, parent: Parent, unit: UnitOfWork) -> Answer:
     """The answer of the parent's step, which must commit with the child."""
     try:
-        valid = spawn.saga.accept(spawn.input, link.engine.settings.storage)
-        [child] = start(spawn.saga, [valid], link, parent, spawn.results_are_read)
+        valid = spawn.saga.accept(spawn.input, unit.engine.settings.storage)
+        [child] = start(spawn.saga, [valid], unit, parent, spawn.results_are_read)
     except (InvalidInput, Conflict) as error:
         return Answer(Outcome.REJECTED, clipped(str(error)))
     if not child.created:  # undoing it would undo someone else's work
@@ -98,13 +95,14 @@ class _Batch:
     ) -> None:
         self._store, self._keyring = engine.store, engine.settings.storage.keyring
         self._saga, self._plan, self._origin = saga, plan, origin
-        self._new_id = engine.new_run_id
         self.ids: dict[str, str] = {}
-        self.created: list[tuple[NewRun, float]] = []
+        self.created: list[Committed] = []
         self._inputs: dict[str, ValidInput] = {}
         for each in inputs:
             first = self._inputs.setdefault(each.key, each)
             self._check_same(each, first, "an earlier input in this call")
+        # In the caller's order, which is then the order in which workers take them.
+        self._offered_ids = {key: engine.new_run_id() for key in self._inputs}
 
     def match_existing(self, execute: Execute) -> None:
         for keys in self._unmatched():
@@ -112,24 +110,22 @@ class _Batch:
                 self._check_same(self._inputs[key], run, f"run {run.id}")
                 self.ids[key] = run.id
 
-    def create(self, execute: Execute, unsent: bool) -> None:
-        offered = [self._new_run(each) for key, each in self._inputs.items() if key not in self.ids]
-        by_key = {new.key: new for new in offered}
+    def create(self, execute: Execute) -> None:
+        offered: dict[str, Change] = {}
         written: dict[str, float] = {}
+        # Decided list by list, since the server ends a transaction that stays quiet for a lease.
         for keys in self._unmatched():
-            written |= self._store.commits.create(
-                self._plan, [by_key[k] for k in keys], execute, unsent
-            )
-        self.ids |= {new.key: new.change.run.id for new in offered if new.change.run.id in written}
+            offered |= {key: self._new_run(self._inputs[key]) for key in keys}
+            new = [(offered[key], self._inputs[key].generated) for key in keys]
+            written |= self._store.commits.create(self._plan, new, execute)
+        self.ids |= {key: each.run.id for key, each in offered.items() if each.run.id in written}
         self.match_existing(execute)
         # A commit whose acknowledgement was lost shows up as a run that has our own id.
         self.created = [
-            (new, written.get(new.change.run.id, 0))
-            for new in offered
-            if self.ids[new.key] == new.change.run.id
+            Committed(each.after(written.get(each.run.id, 0), 0), each.effects)
+            for key in self._inputs
+            if (each := offered.get(key)) and self.ids[key] == each.run.id
         ]
-        if locking := [new.change.run for new, _ in self.created if new.change.run.progress.locks]:
-            self._store.locks.enqueue(execute, locking)
 
     def _unmatched(self) -> Iterator[list[str]]:
         """In order of key, so that two calls that overlap cannot deadlock."""
@@ -144,11 +140,11 @@ class _Batch:
         if keys:
             yield keys
 
-    def _new_run(self, accepted: ValidInput) -> NewRun:
+    def _new_run(self, accepted: ValidInput) -> Change:
         progress = replace(self._origin, locks=accepted.locks) if accepted.locks else self._origin
-        run = RunState(self._new_id(), self._plan.plan, progress=progress)
-        run, effects = decide(run, Start(), 0)
-        return NewRun(Change(run, effects, 0, 0), accepted.key, accepted.stored, accepted.generated)
+        run = RunState(self._offered_ids[accepted.key], self._plan.plan, progress=progress)
+        before = Snapshot(run, 0, accepted.key, accepted.stored, 0, 0, 0, Inline({}, 0))
+        return Change(before, *decide(run, Start(), 0), 0)
 
     def _check_same(self, new: ValidInput, old: ValidInput | Existing, owner: str) -> None:
         if fields := self._saga.input.differences(new, old.stored, old.generated, self._keyring):

@@ -6,27 +6,24 @@ be another service's, and only `flow.retire` or an operator takes a subscriber a
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from sagas.core.errors import DefinitionError
 from sagas.core.plan import COMPENSATE
 from sagas.definition.choreography import Choreography
+from sagas.runtime.engine import Engine
 from sagas.runtime.logs import logger
 from sagas.store.database import Execute
 from sagas.store.records import PlanRecord
 from sagas.store.subscriptions import Owner, Registration
 
-if TYPE_CHECKING:
-    from sagas.runtime.engine import Engine
 
-
-def register(engine: "Engine") -> None:
+def register(engine: Engine) -> None:
     for flow in list(engine.sagas.values()):
         if isinstance(flow, Choreography) and flow.operations:
             engine.store.subscriptions.revise(flow.name, partial(_revised, engine, flow))
 
 
-def plan_with_subscribers(engine: "Engine", flow: Choreography, execute: Execute) -> PlanRecord:
+def plan_with_subscribers(engine: Engine, flow: Choreography, execute: Execute) -> PlanRecord:
     """This process speaks only for code whose workers have not yet spoken for it."""
     registered = engine.store.subscriptions.of(flow.name, execute)
     subscriptions = {
@@ -40,7 +37,7 @@ def plan_with_subscribers(engine: "Engine", flow: Choreography, execute: Execute
     return PlanRecord(engine.plan(flow).plan.joined_by(in_order))
 
 
-def once_ours(engine: "Engine", flow: Choreography) -> set[str]:
+def once_ours(engine: Engine, flow: Choreography) -> set[str]:
     """The subscribers that earlier versions of this process's code have recorded."""
     owners = _own(engine, flow)
     return {
@@ -51,7 +48,7 @@ def once_ours(engine: "Engine", flow: Choreography) -> set[str]:
 
 
 def _revised(
-    engine: "Engine", flow: Choreography, registered: Sequence[Registration]
+    engine: Engine, flow: Choreography, registered: Sequence[Registration]
 ) -> list[Registration]:
     owners = _own(engine, flow)
     ours = {each.subscription.name: each for own in owners.values() for each in own}
@@ -113,7 +110,7 @@ def _whose(registration: Registration) -> str:
     return f"the app, module and queue `{registration.owner.place}`{event}"
 
 
-def _own(engine: "Engine", flow: Choreography) -> dict[Owner, list[Registration]]:
+def _own(engine: Engine, flow: Choreography) -> dict[Owner, list[Registration]]:
     plan = engine.plan(flow).plan
     active = {each.name: each for each in flow.subscriptions(plan)}
     places: dict[str, list[str]] = {}

@@ -1,10 +1,8 @@
 """The barrier's table, in a participant's own database: the last answer under each key."""
 
-from dataclasses import dataclass
-
 from sqlalchemy import Text, bindparam, sql, text, update
 
-from sagas.core.events import Answer
+from sagas.core.barrier import Kept
 from sagas.store.dialects import Dialect, Execute
 from sagas.store.records import Format
 
@@ -13,13 +11,6 @@ _CREATE = (
     "(key text PRIMARY KEY, answer text, created_at double precision NOT NULL)"
 )
 table = sql.table("sagas_barrier", *map(sql.column, ("key", "answer", "created_at")))
-
-
-@dataclass(frozen=True)
-class Kept:
-    answer: Answer
-    attempt: int | None  # None where a compensation has blocked the action
-
 
 _KEPT: Format[Kept] = Format(Kept)
 

@@ -1,13 +1,11 @@
 """The two writes that change runs: creating them, and a compare-and-swap on their version.
 
-Each carries the runs' operations, history and messages with it, and is one statement on
-PostgreSQL. Stored times come from the database's clock, never from the caller's.
+Each carries all that follows from the change, and is one statement on PostgreSQL, so no lock
+outlives it. Stored times come from the database's clock, never from the caller's.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
-from math import inf
 from typing import Any, Literal
 
 from pydantic_core import to_json
@@ -21,8 +19,10 @@ from sqlalchemy import (
     and_,
     bindparam,
     case,
+    cast,
     delete,
     exists,
+    false,
     func,
     literal_column,
     select,
@@ -30,115 +30,113 @@ from sqlalchemy import (
     update,
 )
 
-from sagas.core.events import Effects
-from sagas.core.state import RunState
-from sagas.store import records
-from sagas.store.database import Database, Execute, as_rows, executing, id_rows, storable
+from sagas.store import limits
+from sagas.store.changes import Change, carried_rows
+from sagas.store.database import Database, Execute, as_rows, id_rows
 from sagas.store.durability import durable
-from sagas.store.outbox import NOTICES, letter_row
+from sagas.store.outbox import MESSAGE
 from sagas.store.records import PlanRecord
-from sagas.store.tables import gates, history, messages, operations, plans, runs
+from sagas.store.tables import history, locks, operations, outbox, pauses, plans, runs, slots, work
 
-# A decision may be made on an estimate of the database's time. This far off, it is not stored.
-MAX_CLOCK_ERROR = 0.5
-MAX_ERROR = 200
 _Kind = Literal["create", "one", "several"]
+_ZERO: Any = literal_column("0")
 _ONE: Any = literal_column("1")
-
-
-@dataclass(slots=True)
-class Change:
-    run: RunState
-    effects: Effects
-    version: int  # that the decision was made on; 0 for a new run
-    now: float
-    estimated: bool = False  # `now` was not read from the database
-
-
-@dataclass(slots=True)
-class NewRun:
-    change: Change
-    key: str
-    input: str
-    generated: list[str]
+_SPACE: Any = literal_column("' '", Text)
+_COMMA: Any = literal_column("','", Text)
+_NOTHING: Any = literal_column("''", Text)
+# Or a few runs that another transaction has locked would take all of a worker's connections.
+_LOCK_TIMEOUT = "1s"
 
 
 class Commits:
-    def __init__(self, database: Database, resend_after: float) -> None:
+    def __init__(self, database: Database) -> None:
         self._database, self._dialect = database, database.dialect
-        self._resend_after = resend_after
         self._statements = cache(self._build)
 
     def create(
-        self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute, unsent: bool
+        self, plan: PlanRecord, new: Sequence[tuple[Change, list[str]]], execute: Execute
     ) -> dict[str, float]:
-        """Returns the time for each run whose key was free. `unsent` puts publishing off."""
+        """Takes each with its generated paths. Returns the time for each whose key was free."""
         rows = [
-            _run_row(each.change)
+            change.run_row()
             | {
-                "key": each.key,
-                "input": each.input,
-                "generated": to_json(each.generated, ensure_ascii=True).decode(),
+                "key": change.before.key,
+                "input": change.before.input,
+                "generated": to_json(generated, ensure_ascii=True).decode(),
+                "parent_id": (parent := change.run.progress.parent) and parent.run_id,
             }
-            for each in new
+            for change, generated in new
         ]
         values = {"saga_name": plan.plan.saga, "plan": plan.id, "plan_body": plan.body}
         values |= as_rows(runs=rows)
-        return self._write("create", values, [each.change for each in new], execute, unsent)
+        return self._write("create", (), values, [change for change, _ in new], execute)
 
     def save(
-        self,
-        changes: Sequence[Change],
-        execute: Execute | None = None,
-        unsent: bool = False,
-    ) -> dict[str, float]:
-        """Returns the time for each run that nobody else had changed, nor paused its claim.
+        self, change: Change, execute: Execute | None = None, patient: bool = True
+    ) -> float | None:
+        """Returns the time, unless the run has changed, or a pause or a limit forbids its claim.
 
-        Of several, one whose row is locked is passed over, so that it holds up no other.
+        Unless `patient`, it soon gives up on a row that is locked, with an error.
         """
-        values = as_rows(runs=[_run_row(change) for change in changes])
-        if len(changes) == 1:
-            return self._write("one", values | {"run": changes[0].run.id}, changes, execute, unsent)
-        values |= id_rows(change.run.id for change in changes)
-        return self._write("several", values, changes, execute, unsent)
+        limited = next((each for each in change.effects.claims if each.policy.limited), None)
+        values = as_rows(runs=[change.run_row()]) | {"run": change.run.id}
+        values |= {"lock_timeout": None if patient else _LOCK_TIMEOUT}
+        kinds: tuple[str, ...] = ()
+        if limited:
+            kinds = tuple(limits.of(limited.policy))
+            values |= limits.values_for(limited.task, limited.policy) | {"claim": limited.token}
+        return self._write("one", kinds, values, [change], execute).get(change.run.id)
 
-    def save_apart(self, changes: list[Change]) -> list[float | None]:
-        """For changes that know nothing of each other, so that two may be to one run."""
-        firsts = {change.run.id: change for change in reversed(changes)}
-        saved = self.save(list(firsts.values()))
-        return [saved.get(each.run.id) if firsts[each.run.id] is each else None for each in changes]
+    def save_together(self, changes: Sequence[Change]) -> list[float | None]:
+        """Passes over a row that is locked, a claim under a limit, and a run's second change."""
+        firsts = {
+            change.run.id: change
+            for change in reversed(changes)
+            if not any(each.policy.limited for each in change.effects.claims)
+        }
+        values = as_rows(runs=[each.run_row() for each in firsts.values()]) | id_rows(firsts)
+        saved = self._write("several", (), values, list(firsts.values()), None) if firsts else {}
+        return [
+            saved.get(each.run.id) if firsts.get(each.run.id) is each else None for each in changes
+        ]
 
     def _write(
         self,
         kind: _Kind,
+        limited: tuple[str, ...],
         values: dict[str, Any],
         changes: Sequence[Change],
         execute: Execute | None,
-        unsent: bool,
     ) -> dict[str, float]:
         if execute is None and not self._dialect.chains_writes:
-            with self._database.transaction() as connection:
-                return self._write(kind, values, changes, executing(connection), unsent)
-        execute, carried = execute or self._database.execute, _carried_rows(changes)
+            with self._database.writing() as execute:
+                return self._write(kind, limited, values, changes, execute)
+        execute, carried = execute or self._database.execute, carried_rows(changes)
         values |= as_rows(**carried)
-        values |= {"is_unsent": unsent, "resend_after": 0 if unsent else self._resend_after}
-        first, *rest = self._statements(kind, *carried)
+        first, *rest = self._statements(kind, limited, frozenset(carried))
         written = dict(map(tuple, execute(first, values)))
         if written and rest:
-            values |= as_rows(written=[{"id": run_id} for run_id in written])
+            values |= id_rows(written)
             for statement in rest:
                 execute(statement, values)
         return written
 
-    def _build(self, kind: _Kind, *parts: str) -> list[Executable]:
+    def _build(
+        self, kind: _Kind, limited: tuple[str, ...], parts: frozenset[str]
+    ) -> list[Executable]:
         """Without the writes that have no rows, each of which would cost as much as one row."""
-        first = self._insert_runs() if kind == "create" else self._update_runs(kind == "several")
-        first = first.returning(runs.c.id, runs.c.updated_at)
         chained = self._dialect.chains_writes
+        free = {each: limits.free_slot(self._dialect, each) for each in limited}
+        first = self._insert_runs() if kind == "create" else self._update_runs(kind == "several")
+        for slot in free.values():
+            first = first.where(exists(select(slot)))
+        first = first.returning(runs.c.id, runs.c.updated_at)
         written: FromClause = (
-            durable(first).cte("written") if chained else self._dialect.rows("written", id=Text)
+            durable(first).cte("written") if chained else self._dialect.rows("ids", id=Text)
         )
         rest = {name: each for name, each in self._carried(written).items() if name in parts}
+        for name, slot in free.items():
+            rest[name] = limits.taking(self._dialect, name, slot).where(exists(select(written)))
         if kind == "create":
             rest["plan_row"] = self._insert_plan()
         if not chained:
@@ -146,41 +144,26 @@ class Commits:
         writes = (statement.cte(f"write_{name}") for name, statement in rest.items())
         return [self._database.hot(select(written.c.id, written.c.updated_at).add_cte(*writes))]
 
-    def _run_rows(self, **more: Any) -> FromClause:
-        return self._dialect.rows(
-            "runs",
-            id=Text,
-            state=Text,
-            progress=Text,
-            steps=Text,
-            error=Text,
-            due_in=Double,
-            **more,
-        )
+    def _run_rows(self, **more: Any) -> Any:
+        texts = ("id", "state", "progress", "operations", "entries", "steps", "error")
+        columns = dict.fromkeys(texts, Text) | {"version": Integer, "due_in": Double}
+        return self._dialect.rows("runs", **columns, **more).c
+
+    def _history_line(self, new: Any) -> Any:
+        version, at = cast(new.version + _ONE, Text), cast(self._dialect.clock, Text)
+        end = bindparam("line_end", "\n", type_=Text)
+        return func.coalesce(version + _SPACE + at + _SPACE + new.entries + end, _NOTHING)
 
     def _insert_runs(self) -> Any:
-        new, clock = (
-            self._run_rows(key=Text, input=Text, generated=Text, parent_id=Text).c,
-            self._dialect.clock,
-        )
+        given = dict.fromkeys(("key", "input", "generated", "parent_id"), Text)
+        new, clock = self._run_rows(**given), self._dialect.clock
+        copied = ("id", "state", "progress", "operations", "steps", "error", *given)
         values = {
-            **{
-                name: new[name]
-                for name in (
-                    "id",
-                    "key",
-                    "state",
-                    "progress",
-                    "steps",
-                    "error",
-                    "input",
-                    "generated",
-                    "parent_id",
-                )
-            },
+            **{name: new[name] for name in copied},
             "saga": bindparam("saga_name", type_=Text),
             "plan_id": bindparam("plan", type_=Text),
             "version": _ONE,
+            "history": self._history_line(new),
             "due_at": clock + new.due_in,
             "created_at": clock,
             "updated_at": clock,
@@ -192,29 +175,29 @@ class Commits:
         return self._insert(plans, values, ~exists().where(plans.c.id == values["id"]))
 
     def _update_runs(self, several: bool) -> Any:
-        new, clock = (
-            self._run_rows(version=Integer, now=Double, claims=Text, clock_error=Double).c,
-            self._dialect.clock,
-        )
+        dialect, clock = self._dialect, self._dialect.clock
+        new = self._run_rows(now=Double, claims=Text, clock_error=Double)
         due_at = new.now + new.due_in
         # An early look does no harm, and while no indexed column changes, no index is written.
         soon_enough = and_(new.claims.is_not(None), runs.c.due_at.between(new.now, due_at))
-        named: Any = runs.c.id == bindparam("run", type_=Text)
         if several:
-            among, free = self._dialect.among, runs.alias("free").c.id
-            ids = select(free).where(among(free, select(self._dialect.rows("ids", id=Text))))
-            named = among(runs.c.id, ids.with_for_update(skip_locked=True, key_share=True))
+            free = runs.alias("free").c.id
+            ids = select(free).where(dialect.among(free, select(dialect.rows("ids", id=Text))))
+            named = dialect.among(runs.c.id, ids.with_for_update(skip_locked=True, key_share=True))
+        else:
+            named = runs.c.id == bindparam("run", type_=Text)
+            named &= dialect.setting("lock_timeout", bindparam("lock_timeout", type_=Text))
+        is_paused = dialect.position(new.claims, _COMMA + pauses.c.task + _COMMA) > _ZERO
         return (
             update(runs)
-            .where(runs.c.id == new.id, runs.c.version == new.version)
-            .where(named)
-            .where(func.abs(clock - new.now) < new.clock_error)
-            .where(~exists().where(gates.c.task == new.claims, gates.c.paused.is_not(None)))
+            .where(runs.c.id == new.id, runs.c.version == new.version, named)
+            .where(func.abs(clock - new.now) < new.clock_error, ~exists().where(is_paused))
             .values(
-                state=new.state,
-                progress=new.progress,
-                steps=new.steps,
-                error=new.error,
+                **{
+                    name: new[name]
+                    for name in ("state", "progress", "operations", "steps", "error")
+                },
+                history=runs.c.history + self._history_line(new),
                 version=new.version + _ONE,
                 due_at=case((soon_enough, runs.c.due_at), else_=due_at),
                 updated_at=clock,
@@ -222,105 +205,65 @@ class Commits:
         )
 
     def _carried(self, written: FromClause) -> dict[str, Any]:
-        rows, clock = self._dialect.rows, self._dialect.clock
+        among, clock = self._dialect.among, self._dialect.clock
 
-        def is_written(run_id: Any) -> Any:
+        def rows(name: str, /, **columns: Any) -> tuple[Any, Any]:
+            """And the condition that their run was written."""
+            found = self._dialect.rows(name, run_id=Text, **columns).c
             # With IS TRUE the ids are hashed. A join, planned for one row, would be quadratic.
-            return run_id.in_(select(written.c.id)).is_(true())
+            return found, found.run_id.in_(select(written.c.id)).is_(true())
 
-        changed = rows(
-            "changed",
-            run_id=Text,
-            item=Boolean,
-            name=Text,
-            live_item=Boolean,
-            body=Text,
-            result=Text,
-        ).c
-        upsert = self._insert(operations, dict(changed), is_written(changed.run_id))
-        noted = rows("noted", run_id=Text, version=Integer, entries=Text).c
-        withdrawn = rows("withdrawn", run_id=Text, id=Text).c
-        sent = rows("sent", run_id=Text, id=Text, queue=Text, body=Text).c
-        message = {
-            **{name: sent[name] for name in ("id", "queue", "body")},
-            "unsent": bindparam("is_unsent", type_=Boolean),
-            "sends": _ONE,
-            "sent_at": clock,
-            "resend_at": clock
-            + case((sent.queue == NOTICES, 0), else_=bindparam("resend_after", type_=Double)),
-        }
+        def insert(table: FromClause, name: str, columns: dict[str, Any], **more: Any) -> Any:
+            found, is_written = rows(name, **columns)
+            values = {each: found[each] for each in found.keys() if each in table.c}  # noqa: SIM118
+            made = {each: make(found) for each, make in more.items()}
+            return self._insert(table, values | made, is_written)
+
+        def named(column: Any, name: str, key: str) -> Any:
+            found, is_written = rows(name, **({} if key == "run_id" else {key: Text}))
+            return among(column, select(found[key]).where(is_written))
+
+        def now(_: object) -> Any:
+            return clock
+
+        def texts(*names: str) -> dict[str, Any]:
+            return dict.fromkeys(names, Text)
+
+        flags = {"item": Boolean, "live_item": Boolean}
+        changed = insert(operations, "changed", texts("name", "body", "result") | flags)
+        place = texts("id", "queue", "task", "operation") | {"number": Integer, "remote": Boolean}
+        # The process that commits a message delivers it, so the sweep leaves it alone at first.
+        wait = bindparam("delivered_within", self._database.lease / 5, type_=Double)
+        wanted = insert(
+            locks,
+            "wanted",
+            {"name": Text, "tenure": Integer},
+            arrival=lambda _: select(clock).scalar_subquery(),  # read once for all rows
+            held=lambda _: false(),
+        )
         return {
-            "changed": upsert.on_conflict_do_update(
+            "changed": changed.on_conflict_do_update(
                 index_elements=operations.primary_key.columns,
-                set_={name: upsert.excluded[name] for name in ("live_item", "body", "result")},
+                set_={name: changed.excluded[name] for name in ("live_item", "body", "result")},
             ),
-            "noted": self._insert(history, {**noted, "at": clock}, is_written(noted.run_id)),
-            "withdrawn": delete(messages).where(
-                self._dialect.among(
-                    messages.c.id, select(withdrawn.id).where(is_written(withdrawn.run_id))
-                )
-            ),
-            "sent": self._insert(
-                messages, message, is_written(sent.run_id)
+            "noted": insert(history, "noted", {"version": Integer, "entries": Text}, at=now),
+            "withdrawn": delete(work).where(named(work.c.id, "withdrawn", "id")),
+            "queued": insert(work, "queued", place, ready_at=now).on_conflict_do_nothing(),
+            "released": update(slots)
+            .where(named(slots.c.token, "released", "token"))
+            .values(token=None, taken_at=_ZERO),
+            "posted": insert(
+                outbox,
+                "posted",
+                texts("id", "kind", "saga", "body"),
+                due_at=lambda found: clock + case((found.kind == MESSAGE, wait), else_=_ZERO),
             ).on_conflict_do_nothing(),
+            "unlocked": delete(locks).where(named(locks.c.run_id, "unlocked", "run_id")),
+            "wanted": wanted.on_conflict_do_update(
+                index_elements=locks.primary_key.columns, set_={"tenure": wanted.excluded.tenure}
+            ),
         }
 
     def _insert(self, table: FromClause, values: dict[str, Any], condition: Any) -> Any:
         source = select(*values.values()).where(condition)
         return self._dialect.insert(table).from_select(list(values), source)
-
-
-def _run_row(change: Change) -> dict[str, Any]:
-    run, parent = change.run, change.run.progress.parent
-    steps, error = run.whereabouts()
-    return {
-        "steps": f",{','.join(steps)},",
-        "error": error and storable(error[:MAX_ERROR]),
-        "parent_id": parent and parent.run_id,
-        "id": run.id,
-        "version": change.version,
-        "now": change.now,
-        "clock_error": MAX_CLOCK_ERROR if change.estimated else 1e12,
-        "claims": change.effects.claims and change.effects.claims.task,
-        "state": run.state,
-        "progress": records.PROGRESS.dump(run.progress),
-        "due_in": None if run.due_at == inf else run.due_at - change.now,
-    }
-
-
-def _carried_rows(changes: Sequence[Change]) -> dict[str, list[dict[str, Any]]]:
-    changed, noted, withdrawn, sent = [], [], [], []
-    for change in changes:
-        run, effects = change.run, change.effects
-        for name in effects.changed:
-            operation = run.operations[name]
-            item = run.is_item(name)
-            changed.append(
-                {
-                    "run_id": run.id,
-                    "item": item,
-                    "name": name,
-                    "live_item": item and name in run.progress.live,
-                    "body": records.OPERATION.dump(operation),
-                    "result": operation.result,
-                }
-            )
-        if effects.history:
-            entries = records.ENTRIES.dump(effects.history)
-            noted.append({"run_id": run.id, "version": change.version + 1, "entries": entries})
-        for message in effects.withdraw:
-            withdrawn.append({"run_id": run.id, "id": message.id})
-        for message in effects.send:
-            body = records.MESSAGE.dump(message)
-            sent.append({"run_id": run.id, "id": message.id, "queue": message.queue, "body": body})
-        for notice in effects.notices:
-            body = records.NOTICE.dump(notice)
-            sent.append({"run_id": run.id, "id": notice.id, "queue": NOTICES, "body": body})
-        sent += ({**letter_row(letter), "run_id": run.id} for letter in effects.letters)
-    parts: dict[str, Any] = {
-        "changed": changed,
-        "noted": noted,
-        "withdrawn": withdrawn,
-        "sent": sent,
-    }
-    return {name: rows for name, rows in parts.items() if rows}

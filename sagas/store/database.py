@@ -5,12 +5,23 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from threading import RLock
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, Executable, QueuePool, create_engine, event, exc, make_url
+from sqlalchemy import (
+    Connection,
+    Engine,
+    Executable,
+    QueuePool,
+    create_engine,
+    event,
+    exc,
+    make_url,
+    text,
+)
 
 from sagas.core.cached import cached_property
 from sagas.core.errors import ConfigurationError
@@ -18,12 +29,16 @@ from sagas.store.connecting import SQLITE_BUSY_SECONDS, Connecting
 from sagas.store.dialects import Dialect, Postgres, Sqlite
 from sagas.store.dialects import Execute as Execute
 from sagas.store.durability import durable, durably, keep_synced
+from sagas.store.failures import PATIENCE, classify_errors, keep_deadlines
 from sagas.store.prepared import Prepared, prepare_nothing
 
 T = TypeVar("T")
 
-# Worth trying again once the database is back. A standby that was the primary raises the third.
-UNAVAILABLE = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
+DEFAULT_LEASE = 10
+STATEMENT_SECONDS = 5  # at least; the statements of a transition take milliseconds
+SEARCH_SECONDS = 60
+LONGEST = 24 * 24 * 3600  # that PostgreSQL takes as a timeout
+_LIMIT_IDLING = text("SELECT set_config('idle_in_transaction_session_timeout', :time, true)")
 _IN_MEMORY = (None, "", ":memory:")
 
 
@@ -60,8 +75,12 @@ def id_rows(ids: Iterable[str]) -> dict[str, Any]:
 
 
 class Database:
-    def __init__(self, url: str, connecting: Connecting | None = None) -> None:
-        connecting = connecting or Connecting()
+    timer = staticmethod(time.monotonic)  # for how long ago the database's clock was read
+
+    def __init__(
+        self, url: str, connecting: Connecting | None = None, lease: float = DEFAULT_LEASE
+    ) -> None:
+        connecting, self.lease = connecting or Connecting(), lease
         try:
             self.url = make_url(url)
         except (exc.ArgumentError, ValueError):
@@ -80,29 +99,31 @@ class Database:
                 "SQLite file (sqlite:///...)"
             )
         options |= {"hide_parameters": True, "poolclass": QueuePool, "pool_use_lifo": True}
-        self._statements = create_engine(
-            self.url,
-            isolation_level="AUTOCOMMIT",
-            pool_size=10,
-            max_overflow=0,
-            pool_reset_on_return=None,
-            **options,
-        )
-        # Apart, so that slow atomic operations cannot keep a lease from being renewed.
+        single = {"isolation_level": "AUTOCOMMIT", "max_overflow": 0, "pool_reset_on_return": None}
+        self._statements = create_engine(self.url, pool_size=10, **single, **options)
+        # Apart, so that nothing else can keep a lease from being renewed.
+        self._heartbeats = create_engine(self.url, pool_size=1, **single, **options)
         self._transactions = create_engine(
             self.url,
             isolation_level="READ COMMITTED" if self.dialect.chains_writes else "SERIALIZABLE",
             max_overflow=-1,
-            pool_pre_ping=True,
             **options,
         )
+        self._engines = (self._statements, self._heartbeats, self._transactions)
         is_psycopg = self.url.get_driver_name() == "psycopg"
-        for engine in (self._statements, self._transactions):
+        patience = max(STATEMENT_SECONDS, lease / 2)
+        for engine in self._engines:
             keep_synced(engine, at="connect")
+            classify_errors(engine)
             if is_psycopg:
                 event.listen(engine, "connect", prepare_nothing, insert=True)
-        self._prepared = Prepared(self._statements) if is_psycopg else None
+            if self.dialect.chains_writes:
+                keep_deadlines(
+                    engine, max(1, lease / 4) if engine is self._heartbeats else patience
+                )
+        self._prepared = Prepared(self._statements, patience) if is_psycopg else None
         self.execute = durably(self.dialect.name, self._execute)
+        self.heartbeat = durably(self.dialect.name, partial(self._execute_on, self._heartbeats))
         _databases.add(self)
 
     def hot(self, statement: T) -> T:
@@ -121,34 +142,67 @@ class Database:
 
     def run(self, work: Callable[[Connection], T]) -> T:
         """Each statement commits by itself. `work` must bear being repeated."""
-        with self._gate:
-            try:
-                with self._statements.connect() as connection:
-                    return work(connection)
-            except exc.DBAPIError as error:
-                if not error.connection_invalidated:
-                    raise
-            # The pooled connection was from before a restart.
-            with self._statements.connect() as connection:
-                return work(connection)
+        with self._connected(self._statements, work) as (_, result):
+            return result
 
     def _execute(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
         if self._prepared and (rows := self._prepared.run(statement, values)) is not None:
             return rows
-        return self.run(lambda connection: _executing(connection)(statement, values))
+        return self._execute_on(self._statements, statement, values)
+
+    def _execute_on(
+        self, engine: Engine, statement: Executable, values: Mapping[str, Any], /
+    ) -> Sequence[Any]:
+        with self._connected(engine, lambda each: _executing(each)(statement, values)) as (_, rows):
+            return rows
+
+    @contextmanager
+    def _connected(
+        self, engine: Engine, first: Callable[[Connection], T]
+    ) -> Iterator[tuple[Connection, T]]:
+        """Tries `first` on a second connection, if the pooled one was from before a restart."""
+        with self._gate, engine.connect() as connection:
+            try:
+                result = first(connection)
+            except exc.DBAPIError as error:
+                if not error.connection_invalidated:
+                    raise
+                connection.rollback()
+                result = first(connection)
+            yield connection, result
 
     def search(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
         """For a query whose best plan depends on its values, which `execute` does not look at."""
-        with self._gate, self._transactions.connect() as connection:
+        if not self.dialect.chains_writes:
+            return self.execute(statement, values)
+        with self.transaction(SEARCH_SECONDS) as connection:
             return executing(connection)(statement, values)
 
     @contextmanager
-    def transaction(self) -> Iterator[Connection]:
-        with self._gate, self._transactions.begin() as connection:
-            if isinstance(self.dialect, Sqlite):
-                # A transaction that reads first would be refused the write lock without waiting.
+    def writing(self) -> Iterator[Execute]:
+        """Several writes of ours. If this process freezes, the server ends them within a lease."""
+        with self.transaction(SEARCH_SECONDS, idle=self.lease) as connection:
+            yield executing(connection)
+
+    @contextmanager
+    def transaction(self, seconds: float = LONGEST, idle: float = 0) -> Iterator[Connection]:
+        """Each statement may take `seconds`, and each pause between them `idle` or `seconds`."""
+
+        def begin(connection: Connection) -> None:
+            if self.dialect.chains_writes:
+                self.limit_idling(_executing(connection), idle or seconds)
+            else:  # A transaction that reads first would be refused the write lock without waiting.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+        with self._connected(self._transactions, begin) as (connection, _):
+            connection.info[PATIENCE] = seconds
             yield connection
+            connection.commit()
+
+    def limit_idling(self, execute: Execute, seconds: float) -> None:
+        """Has the server end this transaction, and free its locks, if its client goes quiet."""
+        if self.dialect.chains_writes:
+            execute(_LIMIT_IDLING, {"time": str(round(1000 * min(seconds, LONGEST)))})
 
     def owns(self, engine: object) -> bool:
         return engine is self._transactions
@@ -180,11 +234,11 @@ class Database:
 
     def keep_no_connections(self) -> None:
         """For a test database, which cannot be dropped while one is open."""
-        for engine in (self._statements, self._transactions):
+        for engine in self._engines:
             event.listen(engine, "checkin", lambda _, record: record.invalidate())
 
     def close(self, inherited: bool = False) -> None:
-        for engine in (self._statements, self._transactions):
+        for engine in self._engines:
             engine.dispose(close=not inherited)
 
 

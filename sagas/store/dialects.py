@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from sqlalchemy import (
     JSON,
@@ -16,14 +17,17 @@ from sqlalchemy import (
     Text,
     any_,
     bindparam,
+    case,
     cast,
     column,
     func,
     literal_column,
     select,
     text,
+    true,
 )
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects.postgresql import psycopg
 
 _ADVISORY_LOCK = text("SELECT pg_advisory_xact_lock(hashtext(:at))")
 _WRITE_NOTHING = text("DELETE FROM sagas_sweeper WHERE 0")
@@ -44,12 +48,20 @@ class Dialect(ABC):
     size: Callable[..., Any]  # of a text, without reading it
 
     @abstractmethod
-    def rows(self, parameter: str, **columns: Any) -> Subquery:
+    def rows(self, parameter: str, /, **columns: Any) -> Subquery:
         """A table made of a JSON list of objects, so that one statement serves any number."""
 
     def among(self, column: Any, values: Any) -> Any:
         """As IN, where the plan must look the values up in the column's index."""
         return column.in_(values)
+
+    @abstractmethod
+    def position(self, text: Any, part: Any) -> Any:
+        """From 1, or 0 if it is not there."""
+
+    def setting(self, name: str, value: Any) -> Any:
+        """A true condition that sets this for the transaction, unless the value is null."""
+        return true()
 
     @abstractmethod
     def identity(self, execute: Execute) -> Sequence[object]:
@@ -81,7 +93,7 @@ class Postgres(Dialect):
     chains_writes = True
     size = func.octet_length
 
-    def rows(self, parameter: str, **columns: Any) -> Subquery:
+    def rows(self, parameter: str, /, **columns: Any) -> Subquery:
         records = func.json_to_recordset(cast(bindparam(parameter, type_=Text), JSON))
         typed = records.table_valued(*(column(name, kind) for name, kind in columns.items()))
         # The planner would otherwise expect 100 rows, and scan a table to find one.
@@ -90,6 +102,13 @@ class Postgres(Dialect):
 
     def among(self, column: Any, values: Any) -> Any:
         return column == any_(func.array(values.correlate(None).scalar_subquery()))
+
+    def position(self, text: Any, part: Any) -> Any:
+        return func.strpos(text, part)
+
+    def setting(self, name: str, value: Any) -> Any:
+        done = func.set_config(literal_column(f"'{name}'"), value, true())
+        return select(case((value.is_(None), true()), else_=done.is_not(None))).scalar_subquery()
 
     def identity(self, execute: Execute) -> Sequence[object]:
         query = "SELECT current_database(), date_part('epoch', pg_postmaster_start_time())"
@@ -122,7 +141,7 @@ class Sqlite(Dialect):
     chains_writes = False
     size = func.length
 
-    def rows(self, parameter: str, **columns: Any) -> Subquery:
+    def rows(self, parameter: str, /, **columns: Any) -> Subquery:
         each = func.json_each(bindparam(parameter, type_=Text)).table_valued("value")
         return select(
             *(
@@ -132,6 +151,9 @@ class Sqlite(Dialect):
                 for name, kind in columns.items()
             )
         ).subquery()
+
+    def position(self, text: Any, part: Any) -> Any:
+        return func.instr(text, part)
 
     def identity(self, execute: Execute) -> Sequence[object]:
         return (Path(execute(text("PRAGMA database_list"), {})[0][2]).resolve(),)
@@ -151,3 +173,21 @@ class Sqlite(Dialect):
 
 
 DIALECTS: dict[str, Dialect] = {"postgresql": Postgres(), "sqlite": Sqlite()}
+_DRIVERS: dict[str, Any] = {"postgresql": psycopg.dialect, "sqlite": sqlite.dialect}
+_compiled: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def compiled(
+    statement: Any, vendor: str, style: str, schema: str | None = None
+) -> tuple[str, dict[str, Any]]:
+    """The SQL and its parameters' defaults, for a cursor that SQLAlchemy does not manage."""
+    known = _compiled.get(statement) or _compiled.setdefault(statement, {})
+    if (key := (vendor, style, schema)) not in known:
+        made = statement.compile(
+            dialect=_DRIVERS[vendor](paramstyle=style),
+            schema_translate_map={None: schema} if schema else None,
+            render_schema_translate=bool(schema),
+        )
+        known[key] = made.string, {name: bind.value for bind, name in made.bind_names.items()}
+    found: tuple[str, dict[str, Any]] = known[key]
+    return found

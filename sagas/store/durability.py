@@ -17,6 +17,7 @@ SYNCHRONOUS = literal_column(
     "THEN set_config('synchronous_commit', 'on', true) END",
     Text,
 ).label("synchronous")
+_ASYNCHRONOUS = literal_column("set_config('synchronous_commit', 'off', true)", Text).label("lazy")
 _FULL = 2
 
 _durable: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -29,6 +30,12 @@ def durable(statement: Any) -> Any:
     if statement not in _durable:
         _durable[statement] = statement.returning(SYNCHRONOUS)
     return _durable[statement]
+
+
+def undurable(statement: Any) -> Any:
+    """Exempts a write that commits by itself, and whose loss would cost only time."""
+    _durable[statement] = statement.returning(_ASYNCHRONOUS)
+    return statement
 
 
 def durably(vendor: str, execute: Execute) -> Execute:

@@ -4,7 +4,9 @@ they are. Planning one costs PostgreSQL several times as much as running it."""
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Engine, event
+from sqlalchemy import Engine, event, exc
+
+from sagas.store.failures import classified, start_deadline
 
 _CURSOR = "sagas_cursor"
 # A plan is kept for good, so it must suit a large table even if it is made for an empty one.
@@ -12,8 +14,8 @@ _SETTINGS = "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off;
 
 
 class Prepared:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, patience: float) -> None:
+        self._engine, self._patience = engine, patience
         self._statements: dict[object, tuple[bytes, list[tuple[str, Any]]] | None] = {}
         event.listen(engine, "connect", _set_up)
 
@@ -21,24 +23,30 @@ class Prepared:
         self._statements[statement] = None
 
     def run(self, statement: Any, values: Mapping[str, Any]) -> Sequence[Any] | None:
-        """None where the caller must take the usual way, which also deals with any error."""
+        """None where the caller must take the usual way, as after a connection has broken."""
         if statement not in self._statements:
             return None
         sql, parameters = self._statements[statement] or self._compile(statement)
-        connection = None
+        connection, driver = None, self._engine.dialect.loaded_dbapi
         try:
             connection = self._engine.raw_connection()
             cursor, is_direct = connection.info[_CURSOR]
             given = [values.get(name, default) for name, default in parameters]
+            start_deadline(cursor.connection, self._patience)
             cursor.execute(sql, given, prepare=is_direct)
             rows: Sequence[Any] = cursor.fetchall() if cursor.pgresult.nfields else ()
             return rows
-        except BaseException as error:
+        except driver.Error as error:
+            if connection and not cursor.connection.broken:
+                raise classified(exc.DBAPIError.instance(None, None, error, driver.Error)) from None
             if connection:
                 connection.invalidate()
-            if not isinstance(error, self._engine.dialect.loaded_dbapi.Error):
-                raise
+                self._engine.dispose()  # the other connections are as old
             return None
+        except BaseException:
+            if connection:
+                connection.invalidate()
+            raise
         finally:
             if connection:
                 connection.close()

@@ -1,12 +1,10 @@
-"""Reading runs."""
+"""Reading runs. A small run is one row. One that has outgrown it has a row for each operation."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from math import inf
-from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import (
     Boolean,
@@ -17,7 +15,9 @@ from sqlalchemy import (
     case,
     cast,
     false,
+    func,
     literal,
+    literal_column,
     null,
     select,
     true,
@@ -26,16 +26,27 @@ from sqlalchemy import (
 )
 
 from sagas.core.events import Entry
-from sagas.core.plan import Plan
-from sagas.core.shelf import Shelved
-from sagas.core.state import Operation, RunState, State
+from sagas.core.items import LazyItems, NotLoaded, whole
+from sagas.core.plan import COMPENSATE, Plan, action_of
+from sagas.core.state import Operation, RunState, State, is_item_name
 from sagas.store import records
 from sagas.store.database import Database, Execute, as_rows, id_rows
+from sagas.store.failures import UNAVAILABLE
 from sagas.store.tables import PRUNED, history, operations, plans, runs
+
+T = TypeVar("T")
+OnDamage = Callable[[str, Exception], None]  # takes the run's id
 
 LONG = 32 * 1024
 KEPT_LONG = 16
 _ELIDED = "#"  # and the size, in place of a long value; no JSON begins so
+
+
+class Inline(NamedTuple):
+    """What a small run's row holds, so that a commit need only encode what it changes."""
+
+    lines: dict[str, str]  # by operation
+    history_size: int
 
 
 @dataclass(slots=True)
@@ -49,13 +60,7 @@ class Snapshot:
     updated_at: float
     now: float
     read_at: float
-
-    def followed_by(self, run: RunState, at: float, read_at: float) -> "Snapshot":
-        return Snapshot(run, self.version + 1, self.key, self.input, at, at, read_at)
-
-    def clock(self) -> float:
-        """The database's time by now, erring late."""
-        return self.now + monotonic() - self.read_at
+    inline: Inline | None
 
 
 @dataclass(frozen=True)
@@ -68,83 +73,120 @@ class Existing:
 class Reads:
     def __init__(self, database: Database, deployed: Callable[[Plan], Plan]) -> None:
         """`deployed` gives a stored plan the policies of the code that is running."""
-        self._execute, self._deployed = database.execute, deployed
+        self._database, self.deployed = database, deployed
         self._plans: dict[str, Plan] = {}
         self._long: dict[tuple[str, str, str], str] = {}
-        dialect = database.dialect
-
+        dialect, run, row = database.dialect, runs.c, operations.c
         ids = select(dialect.rows("ids", id=Text))
-        own = (runs.c.plan_id, runs.c.state, runs.c.version, runs.c.key, runs.c.due_at)
-        own_times = (runs.c.created_at, runs.c.updated_at, dialect.clock.label("now"))
 
         def short(text: Any) -> Any:
             size = dialect.size(text)
             return case((size > LONG, literal(_ELIDED) + cast(size, Text)), else_=text)
 
-        itself = select(runs.c.id, null().label("name"), runs.c.progress, short(runs.c.input))
-        row = operations.c
+        self.columns: list[Any] = [
+            *(run.id, run.operations, run.progress, short(run.input), run.plan_id, run.state),
+            *(run.version, run.key, run.due_at, run.created_at, run.updated_at),
+            func.coalesce(dialect.size(run.history), literal_column("0")),
+            dialect.clock.label("now"),
+        ]
+        itself = select(*self.columns).where(dialect.among(run.id, ids))
+        self._load = database.hot(itself)
         parts = select(row.run_id, row.name, row.body, short(row.result))
-        padded = parts.add_columns(*(null() for _ in (*own, *own_times))).where(
-            dialect.among(row.run_id, ids)
-        )
+        parts = parts.add_columns(*(null() for _ in self.columns[4:]))
+        parts = parts.where(dialect.among(row.run_id, ids))
         # One statement sees one moment, and a union does not repeat the input for each operation.
-        self._load: Any = union_all(
-            itself.add_columns(*own, *own_times).where(dialect.among(runs.c.id, ids)),
-            padded.where(row.item == false()),
-            padded.where(row.live_item == true()),
+        self._load_large: Any = union_all(
+            itself, parts.where(row.item == false()), parts.where(row.live_item == true())
         )
-        database.hot(self._load)
+        database.hot(self._load_large)
         of_run = row.run_id == bindparam("run", type_=Text)
         self._all_items = select(row.name, row.body, row.result).where(of_run, row.item == true())
-        self._items = self._all_items.where(row.name.in_(ids))
-        self._long_input = select(runs.c.input).where(runs.c.id == bindparam("run", type_=Text))
+        # With IN, the planner may read all of the run's items to find the two.
+        self._item: Any = union_all(
+            *(self._all_items.where(row.name == bindparam(each)) for each in ("action", "undo"))
+        )
+        database.hot(self._item)
+        self._long_input = select(run.input).where(run.id == bindparam("run", type_=Text))
         self._long_result = select(row.result).where(
             of_run, row.item == bindparam("is_item", type_=Boolean), row.name == bindparam("named")
         )
-        self._find = select(runs.c.key, runs.c.id, runs.c.input, runs.c.generated).where(
-            runs.c.saga == bindparam("saga_name"),
-            runs.c.key.in_(select(dialect.rows("keys", key=Text))),
+        self._find = select(run.key, run.id, run.input, run.generated).where(
+            run.saga == bindparam("saga_name"),
+            run.key.in_(select(dialect.rows("keys", key=Text))),
         )
-        self._state = database.hot(select(runs.c.state).where(runs.c.id == bindparam("run_id")))
-        self._between = select(runs.c.id).where(
-            runs.c.id > bindparam("low", type_=Text), runs.c.id < bindparam("high", type_=Text)
+        self._state = database.hot(select(run.state).where(run.id == bindparam("run_id")))
+        self._between = select(run.id).where(
+            run.id > bindparam("low", type_=Text), run.id < bindparam("high", type_=Text)
+        )
+        self._plan = select(plans.c.body).where(plans.c.id == bindparam("plan"))
+        self._history: Any = union_all(
+            select(null(), null(), run.history).where(run.id == bindparam("run", type_=Text)),
+            select(history.c.version, history.c.at, history.c.entries).where(
+                history.c.run_id == bindparam("run", type_=Text)
+            ),
         )
         due = (
-            select(runs.c.id)
-            .where(runs.c.due_at <= select(dialect.clock).scalar_subquery())
-            .order_by(runs.c.due_at)
+            select(run.id)
+            .where(run.due_at <= select(dialect.clock).scalar_subquery())
+            .order_by(run.due_at)
             .limit(bindparam("most", type_=Integer))
             .with_for_update(skip_locked=True)
             .cte("due")
         )
         self._take_due = (
             update(runs)
-            .where(runs.c.id.in_(select(due)))
+            .where(run.id.in_(select(due)))
             .values(due_at=dialect.clock + bindparam("seconds", type_=Double))
-            .returning(runs.c.id)
+            .returning(run.id)
         )
 
-    def load(self, ids: Sequence[str], execute: Execute | None = None) -> list[Snapshot]:
-        if not ids:
-            return []
-        execute, read_at = execute or self._execute, monotonic()
-        rows = execute(self._load, id_rows(ids))
-        snapshots = {row[0]: self._snapshot(row, read_at, execute) for row in rows if not row[1]}
-        for run_id, name, body, result, *_ in rows:
-            if name:
-                run = snapshots[run_id].run
-                run.operations[name] = _operation(
-                    body, result and self._whole(run, name, result, execute)
-                )
-        return list(snapshots.values())
+    def load(
+        self, ids: Iterable[str], execute: Execute | None = None, on_damage: OnDamage | None = None
+    ) -> dict[str, Snapshot]:
+        """With `on_damage`, a run that cannot be read is left out, and holds up no other."""
+        if not (ids := list(ids)):
+            return {}
+        execute, read_at = execute or self._database.execute, self._database.timer()
+        return self.snapshots(execute(self._load, id_rows(ids)), read_at, execute, on_damage)
 
-    def load_apart(self, ids: list[str]) -> list[Snapshot | None]:
-        found = {each.run.id: each for each in self.load(list(set(ids)))}
-        return [found.get(run_id) for run_id in ids]
+    def snapshots(
+        self, rows: Iterable[Any], read_at: float, execute: Execute, on_damage: OnDamage | None
+    ) -> dict[str, Snapshot]:
+        """From rows that begin with `columns`."""
+        by_run = {row[0]: [row] for row in rows}
+        if large := [run_id for run_id, [row] in by_run.items() if row[1] is None]:
+            read_at = self._database.timer()
+            by_run |= {run_id: [] for run_id in large}
+            for row in execute(self._load_large, id_rows(large)):
+                by_run[row[0]].insert(0 if row[4] else len(by_run[row[0]]), row)
+        found = {}
+        for run_id, own in by_run.items():
+            try:
+                found[run_id] = self._snapshot(own, read_at, execute)
+            except UNAVAILABLE:
+                raise
+            except Exception as error:
+                if on_damage is None:
+                    raise
+                on_damage(run_id, error)
+        return found
+
+    def with_items(self, run: RunState, use: Callable[[], T], execute: Execute | None = None) -> T:
+        """Calls `use` again, each time that it asks for items of the run."""
+        while True:
+            try:
+                return use()
+            except NotLoaded as missing:
+                self._load_items(run, missing.name, execute or self._database.execute)
+
+    def whole(self, run: RunState, execute: Execute | None = None) -> dict[str, Operation]:
+        """All of its operations."""
+        return self.with_items(run, lambda: whole(run.operations), execute)
 
     def take_due(self, most: int, seconds: float) -> list[str]:
         """Runs whose time has come. Other sweepers pass over them for `seconds`."""
-        return [row[0] for row in self._execute(self._take_due, {"most": most, "seconds": seconds})]
+        rows = self._database.execute(self._take_due, {"most": most, "seconds": seconds})
+        return [row[0] for row in rows]
 
     def find(self, saga: str, keys: Sequence[str], execute: Execute) -> dict[str, Existing]:
         values = {"saga_name": saga, **as_rows(keys=[{"key": key} for key in keys])}
@@ -162,40 +204,52 @@ class Reads:
         return State(rows[0][0].removeprefix(PRUNED)) if rows else None
 
     def history(self, run_id: str, version: int, execute: Execute) -> list[tuple[float, Entry]]:
-        query = (
-            select(history.c.at, history.c.entries)
-            .where(history.c.run_id == run_id, history.c.version <= version)
-            .order_by(history.c.version)
-        )
-        rows = execute(query, {})
-        return [(at, entry) for at, entries in rows for entry in records.ENTRIES.load(entries)]
+        commits = []
+        for row in execute(self._history, {"run": run_id}):
+            lines = (row[2] or "").splitlines()
+            commits += [row] if row[0] else [line.split(" ", 2) for line in lines]
+        return [
+            (float(at), entry)
+            for made, at, entries in sorted(commits, key=lambda each: int(each[0]))
+            if int(made) <= version
+            for entry in records.ENTRIES.load(entries)
+        ]
 
-    def _snapshot(self, row: Sequence[Any], read_at: float, execute: Execute) -> Snapshot:
-        run_id, _, progress, stored, plan_id, state, version, key, due_at, *times = row
-        created_at, updated_at, now = times
+    def _snapshot(self, rows: list[Any], read_at: float, execute: Execute) -> Snapshot:
+        run_id, lines, progress, stored, plan_id, state, version, key, due_at = rows[0][:9]
+        created_at, updated_at, history_size, now = rows[0][9:13]
         if plan_id not in self._plans:
-            body = execute(select(plans.c.body).where(plans.c.id == plan_id), {})[0][0]
-            self._plans[plan_id] = records.PLAN.load(body)
-        plan, progress = self._deployed(self._plans[plan_id]), records.PROGRESS.load(progress)
+            self._plans[plan_id] = records.PLAN.load(execute(self._plan, {"plan": plan_id})[0][0])
+        plan, progress = self.deployed(self._plans[plan_id]), records.PROGRESS.load(progress)
         if progress.joined:
             plan = plan.joined_by(progress.joined).under(plan)
-        due_at = inf if due_at is None else due_at
-        run = RunState(
-            run_id, plan, created_at, State(state.removeprefix(PRUNED)), progress, due_at=due_at
-        )
-        if plan.fans_out:
-            run.operations = Shelved({}, partial(self._fetch_items, run_id))
-        return Snapshot(
-            run, version, key, self._whole(run, "", stored, execute), updated_at, now, read_at
-        )
+        state, due_at = State(state.removeprefix(PRUNED)), inf if due_at is None else due_at
+        run, inline = RunState(run_id, plan, created_at, state, progress, due_at=due_at), None
+        if lines is not None:
+            inline = Inline({}, history_size)
+            for line in lines.splitlines():
+                body, _, result = line.partition("\t")
+                operation = _operation(body, result or None)
+                run.operations[operation.name], inline.lines[operation.name] = operation, line
+        elif plan.has_items:
+            run.operations = LazyItems({})
+        for _, name, body, result, *_ in rows[1:]:
+            run.operations[name] = _operation(
+                body, result and self._whole(run, name, result, execute)
+            )
+        stored = self._whole(run, "", stored, execute)
+        return Snapshot(run, version, key, stored, updated_at, now, read_at, inline)
 
-    def _fetch_items(self, run_id: str, names: list[str] | None) -> list[Operation]:
-        """On our own connection, as a snapshot may outlive the transaction that read it."""
-        if names is None:
-            rows = self._execute(self._all_items, {"run": run_id})
+    def _load_items(self, run: RunState, name: str | None, execute: Execute) -> None:
+        items = run.operations
+        assert isinstance(items, LazyItems)
+        if name is None:
+            rows, items.has_all = execute(self._all_items, {"run": run.id}), True
         else:
-            rows = self._execute(self._items, {"run": run_id, **id_rows(names)})
-        return [_operation(body, result) for _, body, result in rows]
+            pair = {"action": action_of(name), "undo": action_of(name) + COMPENSATE}
+            rows = execute(self._item, {"run": run.id, **pair})
+            items.loaded |= dict.fromkeys(pair.values())
+        items.loaded |= {name: _operation(body, result) for name, body, result in rows}
 
     def _whole(self, run: RunState, name: str, text: str, execute: Execute) -> str:
         """A result or, without a name, the input. Neither changes, so a long one is read once."""
@@ -203,7 +257,7 @@ class Reads:
             return text
         key = run.id, name, text
         if (found := self._long.get(key)) is None:
-            values = {"run": run.id, "named": name, "is_item": run.is_item(name)}
+            values = {"run": run.id, "named": name, "is_item": is_item_name(name)}
             [[found]] = execute(self._long_result if name else self._long_input, values)
             self._long = dict([*self._long.items()][1 - KEPT_LONG :]) | {key: found}
         return found

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import TypeAdapter
 
 from sagas.core.cached import cached_property
-from sagas.core.events import Entry, Letter, Message, Notice
+from sagas.core.events import Entry, InternalMessage, LifecycleEvent
 from sagas.core.plan import Plan, Subscription
 from sagas.core.state import Operation, Progress
 
@@ -31,17 +31,16 @@ class Format(Generic[T]):
         ).decode()
 
     def load(self, stored: str) -> T:
-        return self._adapter.validate_json(stored)
+        found: T = self._adapter.validator.validate_json(stored)
+        return found
 
 
 PLAN: Format[Plan] = Format(Plan)
 PROGRESS: Format[Progress] = Format(Progress)
 OPERATION: Format[Operation] = Format(Operation, exclude={"result"})
 ENTRIES: Format[tuple[Entry, ...]] = Format(tuple[Entry, ...])
-MESSAGE: Format[Message] = Format(Message)
-MESSAGES: Format[list[Message]] = Format(list[Message])
-LETTER: Format[Letter] = Format(Letter)
-NOTICE: Format[Notice] = Format(Notice)
+INTERNAL_MESSAGE: Format[InternalMessage] = Format(InternalMessage)
+LIFECYCLE_EVENT: Format[LifecycleEvent] = Format(LifecycleEvent)
 SUBSCRIPTION: Format[Subscription] = Format(Subscription)
 
 

@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, delete, insert, select
 
 from sagas.core.plan import Subscription
 from sagas.store import records
-from sagas.store.database import Database, Execute, executing
+from sagas.store.database import Database, Execute
 from sagas.store.tables import subscriptions
 
 
@@ -56,9 +56,9 @@ class Subscriptions:
         self, flow: str, revised: Callable[[list[Registration]], Sequence[Registration]]
     ) -> None:
         """`revised` is given the flow's subscribers, and returns all that it is to have."""
-        with self._database.transaction() as connection:
+        with self._database.writing() as execute:
             # Workers start together, and would otherwise deadlock over each other's rows.
-            self._database.dialect.take_turn(execute := executing(connection))
+            self._database.dialect.take_turn(execute)
             after = revised(before := self.of(flow, execute))
             for _, gone in (each for each in before if each not in after):
                 self.remove(flow, gone.name, execute)

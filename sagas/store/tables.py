@@ -41,6 +41,11 @@ runs = Table(
     Column("state", Text, nullable=False),
     Column("version", Integer, nullable=False),
     Column("progress", Text, nullable=False),
+    # A line for each operation: its JSON, a tab and its result. Null once the run has outgrown
+    # this row; then its operations and its further history are in the next two tables.
+    Column("operations", Text),
+    # A line for each commit: its version, its time and its entries.
+    Column("history", Text, nullable=False, server_default=""),
     Column("input", Text, nullable=False),
     Column("generated", Text, nullable=False),
     # For operators' queries: `,step,step,` and the latest setback. See `RunState.whereabouts`.
@@ -66,7 +71,7 @@ operations = Table(
     "sagas_operations",
     metadata,
     Column("run_id", Bytewise, primary_key=True),
-    # The items of a step with `each` lie apart, so that a run loads without its finished ones.
+    # Items lie apart, so that a run loads without its finished ones; see `core/items.py`.
     Column("item", Boolean, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("live_item", Boolean, nullable=False),
@@ -84,20 +89,34 @@ history = Table(
     Column("entries", Text, nullable=False),
 )
 
-# The outbox: a row lives from the commit that queues work until the one that claims it. Rows
-# for lifecycle events, letters and gated work have queues that exist only here; see `outbox`.
-messages = Table(
-    "sagas_messages",
+work = Table(
+    "sagas_work",
     metadata,
-    Column("id", Bytewise, primary_key=True),  # most begin with their run's
-    Column("queue", Text, nullable=False),
+    Column("id", Bytewise, primary_key=True),  # the attempt's command key
+    Column("queue", Bytewise, nullable=False),
+    Column("task", Bytewise, nullable=False),
+    Column("run_id", Bytewise, nullable=False),
+    Column("priority", Integer, nullable=False, server_default=text("3")),  # 1 goes first
+    Column("operation", Text, nullable=False),
+    Column("number", Integer, nullable=False),
+    Column("remote", Boolean, nullable=False),
+    Column("ready_at", Double, nullable=False),
+    # No index has these, so changing them writes none.
+    Column("reserved_until", Double, nullable=False, server_default=text("0")),
+    Column("sent_at", Double, nullable=False, server_default=text("0")),  # of a remote command
+    Column("problem", Text),  # why it could not be claimed or sent
+    Index("sagas_work_lane", "queue", "task", "priority", "id"),
+)
+
+outbox = Table(
+    "sagas_outbox",
+    metadata,
+    Column("id", Bytewise, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("saga", Text, nullable=False),
     Column("body", Text, nullable=False),
-    Column("unsent", Boolean, nullable=False),
-    Column("sends", Integer, nullable=False),
-    Column("sent_at", Double, nullable=False),
-    Column("resend_at", Double, nullable=False),
-    Index("sagas_messages_queue", "queue", "sent_at"),
-    _partial_index("sagas_messages_unsent", "unsent", "queue", "resend_at"),
+    Column("due_at", Double, nullable=False),
+    Index("sagas_outbox_due", "kind", "saga", "due_at"),
 )
 
 # Who takes part in each flow. `owner` is the code that said so; see `subscriptions.Owner`.
@@ -123,33 +142,30 @@ locks = Table(
     _partial_index("sagas_locks_held", "held", "name", unique=True),
 )
 
-# One row for each task that is limited or has been paused. `paused` is the reason.
-gates = Table(
-    "sagas_gates",
+pauses = Table(
+    "sagas_pauses",
     metadata,
     Column("task", Text, primary_key=True),
-    Column("paused", Text),
-    Column("paused_by", Text),
-    Column("paused_at", Double),
-    Column("max_in_flight", Integer, nullable=False),
-    Column("per_period", Integer, nullable=False),
-    Column("period", Double, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("paused_by", Text, nullable=False),
+    Column("paused_at", Double, nullable=False),
 )
 
-# The attempts that count against a limit.
 slots = Table(
-    "sagas_slots",
+    "sagas_limits",
     metadata,
-    Column("token", Text, primary_key=True),
-    Column("task", Text, nullable=False),
-    Column("claimed_at", Double, nullable=False),
-    Column("running", Boolean, nullable=False),
-    Index("sagas_slots_task", "task", "claimed_at"),
+    Column("task", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("taken_at", Double, nullable=False),
+    Column("token", Text),  # of the attempt that is in flight
+    Index("sagas_limits_free", "task", "kind", "taken_at"),
+    Index("sagas_limits_token", "token"),
 )
 
 # Counters that workers add to, for metrics.
-tallies = Table(
-    "sagas_tallies",
+counters = Table(
+    "sagas_counters",
     metadata,
     Column("task", Text, primary_key=True),
     Column("name", Text, primary_key=True),
@@ -163,8 +179,8 @@ leases = Table(
     Column("id", Text, primary_key=True),
     Column("until", Double, nullable=False),
     Column("claims", Text, nullable=False),
-    Column("reached", Text, nullable=False),
-    Column("offers", Text),
+    Column("working_on", Text, nullable=False),
+    Column("capabilities", Text),
 )
 
 # One row.
@@ -176,4 +192,10 @@ sweeper = Table(
     Column("seen_at", Double, nullable=False),
     Column("finished_at", Double, nullable=False),
     Column("finished_by", Text, nullable=False),
+)
+
+# One row: the oldest revision whose code can run on this schema. A migration that only adds
+# leaves it as it is.
+compatibility = Table(
+    "sagas_compatibility", metadata, Column("oldest_revision", Text, nullable=False)
 )

@@ -17,7 +17,7 @@ from sqlalchemy import (
 from sagas.core.events import Entry
 from sagas.core.state import Progress, State
 from sagas.store import records
-from sagas.store.database import Database, Execute, as_rows, executing, id_rows
+from sagas.store.database import Database, Execute, as_rows, id_rows
 from sagas.store.queries import first_id_at
 from sagas.store.tables import PRUNED, history, operations, runs
 
@@ -46,6 +46,8 @@ class Upkeep:
                 input=left.input,
                 progress=_EMPTIED,
                 generated="[]",
+                operations="",
+                history="",
                 steps=",,",
                 error="",
             )
@@ -58,8 +60,7 @@ class Upkeep:
         """One batch of each finished state. `leave` makes what stays of a saga's input."""
         pruned = 0
         for state in _FINISHED:
-            with self._database.transaction() as connection:
-                execute = executing(connection)
+            with self._database.writing() as execute:
                 query = select(runs.c.id, runs.c.saga, runs.c.input, runs.c.generated).where(
                     *self._prunable(execute, state, older_than)
                 )
@@ -76,7 +77,7 @@ class Upkeep:
         return pruned
 
     def count_prunable(self, older_than: float) -> int:
-        execute, count = self._database.execute, select(func.count()).select_from(runs)
+        execute, count = self._database.search, select(func.count()).select_from(runs)
         return sum(
             execute(count.where(*self._prunable(execute, state, older_than)), {})[0][0]
             for state in _FINISHED
@@ -110,25 +111,31 @@ class Upkeep:
         Returns the last id, and how many values there were.
         """
         row, operation = runs.c, operations.c
-        with self._database.transaction() as connection:
-            execute = executing(connection)
-            batch = select(row.id, row.input).where(row.id > after).order_by(row.id).limit(BATCH)
-            inputs = dict(map(tuple, execute(batch.with_for_update(), {})))
+        with self._database.writing() as execute:
+            batch = select(row.id, row.input, row.operations).where(row.id > after)
+            found = execute(batch.order_by(row.id).limit(BATCH).with_for_update(), {})
             holding = select(
                 operation.run_id, operation.item, operation.name, operation.result
             ).where(operation.run_id.in_(self._ids), operation.result.contains(marker))
-            results = execute(holding, id_rows(inputs))
+            results = execute(holding, id_rows(each[0] for each in found))
             for run_id, item, name, result in results:
                 this = (operation.run_id == run_id, operation.item == item, operation.name == name)
                 execute(update(operations).where(*this).values(result=change(result)), {})
-            changed = {
-                run_id: change(stored) for run_id, stored in inputs.items() if marker in stored
-            }
-            for run_id in changed.keys() | {each[0] for each in results}:
-                # A new version, or a worker could write back what it had read.
-                values = {"input": changed.get(run_id, row.input), "version": row.version + 1}
-                execute(update(runs).where(row.id == run_id).values(values), {})
-        return max(inputs, default=None), len(changed) + len(results)
+            count, with_results = len(results), {each[0] for each in results}
+            for run_id, stored, inline in found:
+                lines = [line.partition("\t") for line in (inline or "").splitlines()]
+                values = [stored, *(result for _, _, result in lines)]
+                held = sum(marker in each for each in values)
+                if held or run_id in with_results:
+                    stored, *values = (change(each) if marker in each else each for each in values)
+                    inline = inline and "\n".join(
+                        f"{line[0]}\t{result}" for line, result in zip(lines, values, strict=True)
+                    )
+                    # A new version, or a worker could write back what it had read.
+                    new = {"input": stored, "operations": inline, "version": row.version + 1}
+                    execute(update(runs).where(row.id == run_id).values(new), {})
+                    count += held
+        return max((each[0] for each in found), default=None), count
 
     def _prunable(self, execute: Execute, state: str, older_than: float) -> Sequence[Any]:
         cutoff = execute(select(self._database.dialect.clock), {})[0][0] - older_than

@@ -113,17 +113,17 @@ def _always_resumed(generator: Iterator[Any]) -> Iterator[Any]:
 
 
 def _play(sandbox: Sandbox, run: Run, signals: dict[str, object]) -> None:
-    memory, workers = sandbox.engine.memory, sandbox.workers
+    runs, workers = sandbox.engine.runs, sandbox.workers
 
     def awaited() -> list[str]:
-        return [name for name in signals if name in memory.runs[run.id].run.progress.live]
+        return [name for name in signals if name in runs[run.id].progress.live]
 
     while True:
         workers.work(enough=lambda: bool(awaited()))
         if not awaited():
             return
         for name in awaited():
-            state, value = memory.runs[run.id].run, signals.pop(name)
+            state, value = runs[run.id], signals.pop(name)
             step = state.plan.action(name)
             expires = step is not None and step.signal_timeout is not None
             offered = (Fault.TIMEOUT,) * expires + (Fault.DUPLICATE, Fault.CANCEL)

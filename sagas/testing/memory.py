@@ -1,152 +1,117 @@
-"""An engine whose store is a dictionary and whose clock is a number. It decides nothing itself."""
+"""The production engine, on a SQLite database in memory and a clock that is a number."""
 
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from datetime import UTC, datetime
+import sqlite3
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cache
 from itertools import count
+from threading import RLock
 from time import time
-from types import SimpleNamespace
 from typing import Any, TypeVar, cast
+from weakref import WeakMethod, finalize
 
 from celery import Celery
 from cryptography.fernet import Fernet
+from sqlalchemy import Double, Executable, delete, literal_column, select
+from sqlalchemy import Engine as Bind
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.schema import CreateIndex, CreateTable
 
-from sagas.core.decide import Decision, deciding
 from sagas.core.errors import SagaError
-from sagas.core.events import Effects, Entry, Errand, Letter, Message
-from sagas.core.state import Locking, State
-from sagas.definition.codec import Storage
+from sagas.core.events import Answer, Entry, Work
+from sagas.core.state import RunState
+from sagas.definition.calls import Call
+from sagas.definition.codec import ValueSettings
 from sagas.definition.secrets import Keyring
-from sagas.runtime import installation
-from sagas.runtime.engine import Engine
-from sagas.runtime.framework import Framework
-from sagas.runtime.links import Committed, Link
+from sagas.runtime import registry, relay
+from sagas.runtime.engine import Committed, Engine
+from sagas.runtime.framework import Atomic, Framework, RollBack, guarded
+from sagas.runtime.heartbeat import Heartbeat
 from sagas.runtime.settings import Services, Settings, read_services
-from sagas.runtime.stores import Store
-from sagas.store.commits import NewRun
-from sagas.store.database import Execute
-from sagas.store.gates import Pause
-from sagas.store.locks import Blocker
-from sagas.store.reads import Existing, Snapshot
+from sagas.runtime.threads import PerProcess
+from sagas.runtime.unit_of_work import UnitOfWork
+from sagas.store.database import DEFAULT_LEASE, Database, Execute
+from sagas.store.dialects import Sqlite, compiled
+from sagas.store.store import Store
+from sagas.store.tables import metadata
 
 T = TypeVar("T")
 
+_EMPTYING = [delete(table) for table in metadata.sorted_tables]
+_PING: Any = select(literal_column("1"))
+_spare_stores: list[Store] = []  # building the statements takes longer than most tests
 
-class Memory:
-    """Answers the few questions that application code puts to the store."""
 
+class _VirtualTime(Sqlite):
+    clock = literal_column("virtual_time()", Double)
+
+
+class MemoryDatabase(Database):
     def __init__(self) -> None:
-        self.now = time()
-        self.runs: dict[str, Snapshot] = {}
-        self.outbox: dict[str, Message] = {}
-        self.journal: list[tuple[float, str, Entry]] = []  # with the run's id
-        self._entries: defaultdict[str, list[tuple[int, float, Entry]]] = defaultdict(list)
-        self._keys: dict[tuple[str, str], Existing] = {}
-        self._lock_queue: dict[str, None] = {}
-        self._paused: dict[str, Pause] = {}
-
-    def put(self, snapshot: Snapshot, effects: Effects) -> None:
-        run_id = snapshot.run.id
-        self.runs[run_id] = snapshot
-        for message in effects.withdraw:
-            del self.outbox[message.id]
-        for message in effects.send:
-            self.outbox[message.id] = message
-        for entry in effects.history:
-            self._entries[run_id].append((snapshot.version, self.now, entry))
-            self.journal.append((self.now, run_id, entry))
-
-    def create(self, _: object, new: Sequence[NewRun], *__: object) -> dict[str, float]:
-        written = {}
-        for each in new:
-            run, now = each.change.run, self.now
-            existing = Existing(run.id, each.input, each.generated)
-            if self._keys.setdefault((run.plan.saga, each.key), existing) is existing:
-                run = replace(run, created_at=now, due_at=now + run.due_at)
-                self.put(Snapshot(run, 1, each.key, each.input, now, now, 0), each.change.effects)
-                written[run.id] = now
-        return written
-
-    def load(self, ids: Sequence[str], _: object = None) -> list[Snapshot]:
-        return [replace(self.runs[each], now=self.now) for each in ids if each in self.runs]
-
-    def find(self, saga: str, keys: Sequence[str], _: object) -> dict[str, Existing]:
-        return {key: self._keys[saga, key] for key in keys if (saga, key) in self._keys}
-
-    def state(self, run_id: str, _: object) -> State | None:
-        return self.runs[run_id].run.state if run_id in self.runs else None
-
-    def history(self, run_id: str, version: int, _: object) -> list[tuple[float, Entry]]:
-        return [(at, entry) for seen, at, entry in self._entries[run_id] if seen <= version]
-
-    def beginning_with(self, prefix: str, _: object) -> list[str]:
-        return [run_id for run_id in self.runs if run_id.startswith(prefix)]
-
-    def admissions(self, changed: str) -> Iterator[Letter]:
-        self._lock_queue[changed] = None
-        if self.runs[changed].run.progress.locking is Locking.RELEASED:
-            del self._lock_queue[changed]
-        for run_id in self._lock_queue:
-            progress = self.runs[run_id].run.progress
-            if progress.locking is Locking.WAITING and not self.blockers(run_id):
-                yield Letter("", Errand.ADMIT, run_id, tenure=progress.tenure)
-
-    def blockers(self, run_id: str, _: object = None) -> list[Blocker]:
-        wanted, found = self.runs[run_id].run.progress.locks, dict[str, Blocker]()
-        for other in map(self.runs.__getitem__, self._lock_queue):
-            if other.run.id == run_id:
-                break
-            for name in set(wanted) & set(other.run.progress.locks):
-                found.setdefault(name, Blocker(name, other.run.id, other.key, other.run.state))
-        return [found[name] for name in sorted(found)]
-
-    def pause(self, task: str, reason: str, by: str) -> bool:
-        was_running = task not in self._paused
-        self._paused.setdefault(task, Pause(reason, by, datetime.fromtimestamp(self.now, UTC)))
-        return was_running
-
-    def resume(self, task: str) -> bool:
-        return self._paused.pop(task, None) is not None
-
-    def paused(self, _: object = None) -> dict[str, Pause]:
-        return self._paused
-
-    def as_store(self) -> Store:
-        parts = SimpleNamespace(
-            reads=self,
-            commits=self,
-            locks=SimpleNamespace(enqueue=lambda *_: {}, blockers=self.blockers),
-            gates=SimpleNamespace(
-                pause=self.pause, resume=self.resume, paused=self.paused, room=lambda *_: 0
-            ),
-            subscriptions=SimpleNamespace(of=lambda *_: []),
+        self.now, self.lease = time(), DEFAULT_LEASE
+        self.dialect, self._prepared = _VirtualTime(), None
+        self.timer = lambda: self.now
+        self.execute = self.heartbeat = self._execute
+        self._lock = RLock()
+        self._connection = sqlite3.connect(
+            ":memory:", isolation_level=None, check_same_thread=False, cached_statements=512
         )
-        return cast(Store, parts)
+        self._connection.create_function("virtual_time", 0, self.timer)
+        for table in metadata.sorted_tables:
+            statements: list[Any] = [CreateTable(table), *map(CreateIndex, table.indexes)]
+            for each in statements:
+                self._connection.execute(str(each.compile(dialect=sqlite.dialect())))
+
+    def __str__(self) -> str:
+        return "the sandbox"
+
+    def _execute(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
+        sql, defaults = compiled(statement, "sqlite", "named")
+        with self._lock:
+            return self._connection.execute(sql, {**defaults, **values}).fetchall()
+
+    @contextmanager
+    def writing(self) -> Iterator[Execute]:
+        self._connection.execute("SAVEPOINT writing")
+        try:
+            yield self.execute
+        except BaseException:
+            self._connection.execute("ROLLBACK TO writing")
+            raise
+        finally:
+            self._connection.execute("RELEASE writing")
 
 
 class MemoryEngine(Engine):
-    def __init__(self, hasten: Callable[[str, float], None]) -> None:
-        super().__init__(_app(), None, installation.defined(), _InMemory())
+    """It has no broker. The sandbox's workers look at `ready` instead."""
+
+    framework: "InSandbox"
+
+    def __init__(self, hasten: Callable[[str, float], None], framework: "InSandbox") -> None:
+        super().__init__(_app(), None, registry.sagas, framework)
         keyring = Keyring([Fernet.generate_key()])
-        max_bytes = read_services(installation.installed_app() or _app()).max_bytes
-        storage = Storage(keyring, max_bytes)
-        self.settings = Settings(None, "", storage, 10, 1, _AnyService({"": keyring}, max_bytes))
-        self._hasten = hasten
+        max_bytes = read_services(registry.installed_app() or _app()).max_bytes
+        services = _AnyService({"": keyring}, max_bytes)
+        storage = ValueSettings(keyring, max_bytes)
+        self.settings = Settings(None, "", storage, DEFAULT_LEASE, 1, services)
+        self._store = _spare_stores.pop() if _spare_stores else Store(MemoryDatabase(), lambda p: p)
+        self._store.checked, self._hasten, self.listener = True, hasten, self
+        assert isinstance(self._store.database, MemoryDatabase)
+        self.memory = self._store.database
+        deployed = WeakMethod(self.under_deployed_code)
+        self._store.reads.deployed = lambda plan: cast(Any, deployed())(plan)
+        finalize(self, _spare_stores.append, self._store)
+        self.heartbeat = PerProcess(lambda: Heartbeat(self._store))  # which never beats
         self.reset()
 
     def reset(self) -> None:
-        self.memory, self._numbers = Memory(), count(1)
-        self._memory_store = self.memory.as_store()
-
-    @property
-    def store(self) -> Store:
-        return self._memory_store
-
-    def own_link(self) -> Link:
-        return _MemoryLink(self)
+        for statement in _EMPTYING:
+            self.memory.execute(statement, {})
+        self.memory.now, self._numbers = time(), count(1)
+        self.runs: dict[str, RunState] = {}
+        self.ready: dict[str, Work] = {}
+        self.journal: list[tuple[float, str, Entry]] = []  # with the run's id
 
     def hasten(self, run_id: str, seconds: float) -> None:
         self._hasten(run_id, seconds)
@@ -155,57 +120,91 @@ class MemoryEngine(Engine):
         """New, for a provider that outlives the sandbox. Its end sets the jitter, and repeats."""
         return f"{super().new_run_id()[:24]}{next(self._numbers):012x}"
 
-    def commit(
-        self, run_id: str, decision: Decision, *_: Any, **__: Any
-    ) -> tuple[Snapshot, Effects]:
-        memory = self.memory
-        before = memory.runs.get(run_id) or self.load(run_id)
-        run, effects = decision(before.run, memory.now)
-        memory.put(after := before.followed_by(run, memory.now, 0), effects)
-        return after, effects
+    def record(self, committed: Sequence[Committed]) -> None:
+        for after, effects in committed:
+            self.runs[after.run.id] = after.run
+            self.journal += ((self.memory.now, after.run.id, each) for each in effects.history)
+            for work in effects.withdraw:
+                self.ready.pop(work.id, None)
+            self.ready |= {work.id: work for work in effects.send}
 
-    def announce(self, committed: Sequence[Committed], execute: Execute | None = None) -> None:
-        pending = [letter for each in committed for letter in each.effects.letters]
-        while pending:
-            letter = pending.pop(0)
-            if letter.errand is Errand.LOCKS:
-                pending += self.memory.admissions(letter.run_id)
-            elif letter.errand is not Errand.VACATE:
-                pending += self.commit(letter.run_id, deciding(letter))[1].letters
+    def follow(self, committed: Sequence[Committed], wait: bool = False) -> None:
+        if messages := [message for each in committed for message in each.effects.messages]:
+            relay.deliver(self, messages)
+
+    follow_once_visible = follow
+
+    def wake(self, queue: str, task: str) -> None:
+        """The sandbox's workers need no waking."""
+
+    def _unchecked_store(self) -> Store:
+        return self._store
 
 
 class _AnyService(Services):
-    def storage_for(self, command: str) -> Storage:
-        return Storage(self.keyrings[""], self.max_bytes)
+    def storage_for(self, command: str) -> ValueSettings:
+        return ValueSettings(self.keyrings[""], self.max_bytes)
 
 
-class _MemoryLink(Link):
-    @property
-    def execute(self) -> Execute:
-        return no_database
+@dataclass(frozen=True)
+class _TwoDatabases(Atomic):
+    """The handler writes to the test's database, and the run is in ours."""
 
-    search = execute
+    theirs: Atomic | None = None
 
-    @contextmanager
-    def writing(self, several: bool) -> Iterator[Execute]:
-        yield no_database
+    def call(self, call: Call) -> Answer:
+        return self.theirs.call(call) if self.theirs else super().call(call)
 
 
-class _InMemory(Framework):
-    """Runs do not join the application's transactions."""
+class InSandbox(Framework):
+    """Handlers run as the project's framework has them. Runs join none of its transactions."""
 
-    def link_for_start(self, engine: Engine) -> Link:
-        return engine.own_link()
+    def __init__(self, database: Callable[[], Bind | None]) -> None:
+        self._database = database
+        # Of the atomic operation that is about to be called.
+        self.only_starts_a_child = self.loses_its_commit = False
 
-    def join(self, engine: Engine, connection: object) -> Link:
-        return engine.own_link()
+    def unit_for_start(self, engine: Engine) -> UnitOfWork:
+        return UnitOfWork(engine)
+
+    def join(self, engine: Engine, connection: object) -> UnitOfWork:
+        return UnitOfWork(engine)
 
     def in_thread(self, call: Callable[[], T]) -> Awaitable[T]:
-        return installation.framework().in_thread(call)
+        return registry.framework().in_thread(call)
+
+    def around_handler(self) -> AbstractContextManager[object]:
+        return registry.framework().around_handler()
+
+    def call(self, call: Call, finish: Callable[[Awaitable[Any]], Any]) -> Answer:
+        return registry.framework().call(call, finish)
+
+    def finish(self, awaitable: Awaitable[T]) -> T:
+        return registry.framework().finish_in_test(awaitable)
+
+    @contextmanager
+    def atomic(self, engine: Engine, seconds: float) -> Iterator[Atomic]:
+        """Ours is the outer transaction, so that it is undone when theirs cannot commit."""
+        with engine.database.writing() as execute, ExitStack() as stack:
+            theirs, loses_its_commit = self._begin(stack), self.loses_its_commit
+            yield _TwoDatabases(_NoConnection(), execute, theirs=theirs)
+            if loses_its_commit:
+                raise RollBack
+            if theirs:
+                theirs.execute(_PING, {})  # which raises if the handler has ended the transaction
+
+    def _begin(self, stack: ExitStack) -> Atomic | None:
+        if self.only_starts_a_child:
+            return None
+        if database := self._database():
+            return stack.enter_context(guarded(stack.enter_context(database.begin())))
+        own = registry.framework().own_transaction()
+        return stack.enter_context(own) if own else None
 
 
-def no_database(*_: object) -> Any:
-    raise SagaError("this sandbox has no database; give it database=<a SQLAlchemy engine>")
+class _NoConnection:
+    def __getattr__(self, name: str) -> Any:
+        raise SagaError("this sandbox has no database; give it database=<a SQLAlchemy engine>")
 
 
 @cache

@@ -17,9 +17,9 @@ from sagas.core.errors import InvalidInput, SagaError
 from sagas.core.state import RESTING
 from sagas.definition.context import Context
 from sagas.definition.durations import Duration, seconds
-from sagas.runtime import installation
+from sagas.runtime import registry
 from sagas.testing.faults import Fault, Injection, fault_named, written
-from sagas.testing.memory import MemoryEngine
+from sagas.testing.memory import InSandbox, MemoryEngine
 from sagas.testing.workers import Workers
 
 _open: list["Sandbox"] = []
@@ -33,12 +33,12 @@ class Sandbox:
 
     def __init__(self, database: Database | None = None) -> None:
         self.database = database
-        self.engine = MemoryEngine(self._wait)
+        self.engine = MemoryEngine(self._wait, InSandbox(lambda: self.database))
         self.reset()
 
     def __enter__(self) -> Self:
         self._exits = ExitStack()
-        self._exits.enter_context(installation.standing_in(self.engine))
+        self._exits.enter_context(registry.standing_in(self.engine))
         _open.append(self)
         self._exits.callback(_open.remove, self)
         return self
@@ -53,7 +53,7 @@ class Sandbox:
     def reset(self) -> None:
         """Forgets every run and fault."""
         self.engine.reset()
-        self.workers = Workers(self.engine, lambda: self.database)
+        self.workers = Workers(self.engine)
         self._began = self.engine.memory.now
 
     @property
@@ -76,16 +76,16 @@ class Sandbox:
         """Does all the work that falls due in that time."""
         until = self.engine.memory.now + seconds("duration", duration, error=InvalidInput)
         self.workers.work(until)
-        self.engine.memory.now = until
+        self.engine.memory.now = max(until, self.engine.memory.now)
 
     def finish(self) -> None:
         self.workers.work()
 
     def timeline(self) -> str:
         """Every transition so far, and each fault where it struck."""
-        memory, rows = self.engine.memory, []
-        for place, (at, run_id, entry) in enumerate(memory.journal):
-            name = self.workers.label(memory.runs[run_id].run, entry.operation or "")
+        engine, rows = self.engine, []
+        for place, (at, run_id, entry) in enumerate(engine.journal):
+            name = self.workers.label(engine.runs[run_id], entry.operation or "")
             attempt = f" #{entry.attempt}" if entry.attempt else ""
             rows.append((place + 0.5, at, name + attempt, entry.event, entry.detail))
         for place, at, each in self.workers.injected:
@@ -107,7 +107,7 @@ class Sandbox:
         memory = self.engine.memory
 
         def rests() -> bool:
-            return memory.state(run_id, None) in RESTING
+            return self.engine.store.reads.state(run_id, memory.execute) in RESTING
 
         self.workers.work(until := memory.now + limit, rests)
         if not rests():

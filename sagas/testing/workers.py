@@ -1,35 +1,42 @@
-"""Plays the workers, the broker and the sweeper, and does to an attempt what its fault says."""
+"""Drives the production executor in place of a pool, and does to an attempt what its fault says."""
 
 import heapq
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from math import inf
 
-from sqlalchemy import Engine as Database
+from sqlalchemy import select
 
-from sagas.core import keys
-from sagas.core.decide import ending, held
-from sagas.core.errors import Refused, SagaError
-from sagas.core.events import Answer, Cancel, Message, Outcome, Take, Tick
+from sagas.core.errors import NotFound, Refused, SagaError
+from sagas.core.events import Answer, Cancel, ClaimRequested, Outcome, Tick, Work
 from sagas.core.plan import RECONCILE, handler_of, is_hook
-from sagas.core.state import Claim, RunState
-from sagas.runtime.framework import RollBack
-from sagas.testing.calling import Calling, participant_for
+from sagas.core.state import RunState
+from sagas.definition.calls import describe
+from sagas.runtime import coordinator, registry
+from sagas.runtime.attempts import Job, job_in
+from sagas.runtime.executor import Executor, Slot
+from sagas.runtime.remote import commands, inbox, service
+from sagas.runtime.remote.envelopes import Address, Grant
+from sagas.runtime.scheduler import Scheduler
+from sagas.store.tables import runs
+from sagas.store.work import Ready
 from sagas.testing.faults import Fault, Injection
 from sagas.testing.memory import MemoryEngine
 
 MAX_MOMENTS = 1_000_000
+ROUNDING = 1e-5  # of a time that has been through the database
 # A frozen attempt may make a second effect, which the engine can report but not prevent.
 _EXPLORED = tuple(each for each in Fault if each is not Fault.FREEZE)
 _INSTEAD = {
     Fault.REJECTED: Answer(Outcome.REJECTED, "injected"),
     Fault.TRY_AGAIN: Answer(Outcome.TRY_AGAIN, "injected"),
-    Fault.ERROR_BEFORE: Answer(Outcome.UNKNOWN, "the request was lost"),
+    Fault.ERROR_BEFORE: Answer(Outcome.UNKNOWN, "the request was lost", network_error=True),
 }
-_LOST_REPLY = Answer(Outcome.UNKNOWN, "the reply was lost")
+_LOST_REPLY = Answer(Outcome.UNKNOWN, "the reply was lost", network_error=True)
+_DUE = select(runs.c.id, runs.c.due_at).where(runs.c.due_at.is_not(None))
 
 
 @dataclass(frozen=True)
@@ -41,15 +48,24 @@ class Point:
     faults: tuple[Fault, ...]
 
 
+@dataclass(frozen=True)
+class _Claimed:
+    job: Job
+    executor: Executor
+    remote: tuple[Work, Grant] | None = None
+
+
 class Workers:
-    def __init__(self, engine: MemoryEngine, database: Callable[[], Database | None]) -> None:
-        self._engine, self._memory, self._database = engine, engine.memory, database
+    def __init__(self, engine: MemoryEngine) -> None:
+        self._engine, self._memory, self._store = engine, engine.memory, engine.store
+        self._scheduler = Scheduler(engine)
         self.injections: list[Injection] = []
         self.injected: list[tuple[int, float, Injection]] = []  # with its place in the journal
         self.used: set[Injection] = set()
         self.points: list[Point] = []
         self.reached: set[str] = set()  # task names
         self.errors: list[tuple[str, BaseException]] = []
+        self._claimed: list[_Claimed] = []
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._frozen: list[Callable[[], object]] = []
         self._leases: dict[str, float] = {}
@@ -64,30 +80,28 @@ class Workers:
         """Until that time, until `enough` holds between moments, or until nothing is left."""
         memory = self._memory
         for _ in range(MAX_MOMENTS):
-            if ready := [
-                each for each in memory.outbox.values() if each.task not in memory.paused()
-            ]:
-                # All are claimed before any is called, as by a worker each.
-                for perform in [self._claim(message) for message in ready]:
-                    perform()
+            # All are claimed before any is called, as by a worker each.
+            opens_at = memory.now + self._claim_all()
+            if self._claimed:
+                claimed, self._claimed = self._claimed, []
+                for each in claimed:
+                    self._perform(each)
                 continue
             if enough():
                 return
-            runs = [each.run for each in memory.runs.values()]
-            due_at = min((run.due_at for run in runs if not self._only_paused(run)), default=inf)
-            timer_at = self._timers[0][0] if self._timers else inf
+            due = (at for run_id, at in memory.execute(_DUE, {}) if not self._is_held_back(run_id))
+            due_at, timer_at = min([*due, opens_at]), self._timers[0][0] if self._timers else inf
             if min(due_at, timer_at) == inf and self._frozen:
                 self._frozen.pop(0)()
-            elif min(due_at, timer_at) == inf or min(due_at, timer_at) > until:
+            elif min(due_at, timer_at) == inf or min(due_at, timer_at) > until + ROUNDING:
                 return
             elif timer_at <= due_at:
                 memory.now = max(memory.now, timer_at)
                 heapq.heappop(self._timers)[2]()
             else:
-                memory.now = max(memory.now, due_at)
-                for run in runs:
-                    if run.due_at <= memory.now:
-                        self._engine.apply(run.id, Tick(self._leases, gated=memory.paused()))
+                memory.now = max(memory.now, due_at + ROUNDING / 10)
+                gated = {work.task for work in self._engine.ready.values()}
+                coordinator.fire_due(self._engine, lambda _: Tick(self._leases, gated=gated))  # noqa: B023
         raise SagaError(f"the sandbox has not come to rest after {MAX_MOMENTS:,} moments")
 
     def visit(self, run: RunState, operation: str, offered: tuple[Fault, ...]) -> set[Fault]:
@@ -103,12 +117,12 @@ class Workers:
         self.used.update(meant)
         for each in meant:
             self.injected.append(
-                (len(self._memory.journal), self._memory.now, each._replace(attempt=number))
+                (len(self._engine.journal), self._memory.now, each._replace(attempt=number))
             )
         faults = {each.fault for each in meant}
         if Fault.CANCEL in faults:
             while run.progress.parent:
-                run = self._memory.runs[run.progress.parent.run_id].run
+                run = self._engine.runs[run.progress.parent.run_id]
             with suppress(Refused):
                 self._engine.apply(run.id, Cancel("injected"))
         return faults
@@ -116,97 +130,137 @@ class Workers:
     def label(self, run: RunState, operation: str) -> str:
         """An operation of a child run is `<the parent's step>/<its own name>`."""
         if parent := run.progress.parent:
-            return (
-                f"{self.label(self._memory.runs[parent.run_id].run, parent.operation)}/{operation}"
-            )
+            return f"{self.label(self._engine.runs[parent.run_id], parent.operation)}/{operation}"
         return operation
 
-    def _only_paused(self, run: RunState) -> bool:
-        paused, saga = self._memory.paused(), run.plan.saga
-        return bool(paused) and all(
-            each.queued and keys.task_name(saga, each.name) in paused for each in run.live()
-        )
+    def _is_held_back(self, run_id: str) -> bool:
+        live = self._engine.runs[run_id].live()
+        return bool(live) and all(each.queued for each in live)
 
-    def _claim(self, message: Message) -> Callable[[], None]:
-        def take() -> Take:
-            guarded = (
-                bool(message.remote and participant_for(message).barrier) and not message.lookup
-            )
-            token = f"{next(self._numbers):016x}"
-            return Take(message.operation, message.lookup, message.number, token, 10, guarded)
+    def _claim_all(self) -> float:
+        """As far as pauses and limits allow. Returns the seconds until a limit allows more."""
+        engine, opens_in = self._engine, inf
+        paused = self._store.limits.paused() if engine.ready else {}
+        for work in list(engine.ready.values()):
+            info = engine.task(work.task)
+            if work.task in paused or work.id not in engine.ready or info is None:
+                continue
+            if info.policy.limited and not work.lookup:
+                if not (room := self._store.limits.room(work.task, info.policy)).claims:
+                    opens_in = min(opens_in, room.opens_in)
+                    continue
+            try:
+                self._claim(work)
+            except NotFound:
+                if self._store.reads.state(work.run_id, self._memory.execute):
+                    raise
+                del engine.ready[work.id]  # it was started in a transaction that rolled back
+        return opens_in
 
-        first = take()
-        snapshot, _ = self._engine.apply(message.run_id, first)
-        if not (found := held(snapshot.run, first.token)):
-            return lambda: None
-        claim = found[1]
-        self._leases[claim.token] = claim.deadline + 1e9
-        calling = Calling(self._engine, self._database(), snapshot, message, claim)
+    def _claim(self, work: Work) -> None:
+        engine = self._engine
+        executor = Executor(engine, self._scheduler, Slot(work.queue))
+        if not work.remote:
+            ready = Ready(engine.load(work.run_id), work.task, work.operation, work.number)
+            self._hold(executor.advance([], ready), executor)
+            return
+        guarded = bool(_participant(work).barrier) and not work.lookup
+        address = Address(**{name: getattr(work, name) for name in Address.model_fields})
+        token = f"{next(self._numbers):016x}"
+        if grant := inbox.claim_for_service(engine, address, token, guarded):
+            job = job_in(engine.load(work.run_id), token)
+            self._hold([job] if job else [], executor, (work, grant))
 
-        def perform() -> None:
-            run, name = snapshot.run, message.operation + RECONCILE * message.lookup
-            faults = self.visit(run, name, self._offered(run, message, claim))
-            if Fault.DUPLICATE in faults:
-                self._engine.apply(run.id, take())
-            self._perform(run, message, claim, calling, faults)
+    def _hold(
+        self, jobs: list[Job], executor: Executor, remote: tuple[Work, Grant] | None = None
+    ) -> None:
+        for job in jobs:
+            self._leases[job.claim.token] = job.claim.deadline + 1e9
+            self._claimed.append(_Claimed(job, executor, remote))
 
-        return perform
-
-    def _offered(self, run: RunState, message: Message, claim: Claim) -> tuple[Fault, ...]:
-        placed = self._engine.sagas[message.saga].operations[handler_of(message.operation)]
+    def _offered(self, job: Job) -> tuple[Fault, ...]:
+        placed = self._engine.sagas[job.run.plan.saga].operations[handler_of(job.operation)]
         faults: tuple[Fault, ...] = _EXPLORED
         if not placed.operation.is_users:
             faults = (Fault.CRASH_BEFORE, Fault.CANCEL)
-        elif message.lookup:
+        elif job.lookup:
             faults = (Fault.ERROR_BEFORE, Fault.CRASH_BEFORE, Fault.TIMEOUT, Fault.CANCEL)
-        elif (run.id, message.operation, claim.key) in self._with_effect:
+        elif (job.run.id, job.operation, job.claim.key) in self._with_effect:
             faults = faults[1:]  # a provider checks the key before it rejects
-        return faults[:-1] if is_hook(message.operation) else faults
+        return faults[:-1] if is_hook(job.operation) else faults
 
-    def _perform(
-        self, run: RunState, message: Message, claim: Claim, calling: Calling, faults: set[Fault]
-    ) -> None:
-        name, settle = message.operation, run.plan.policy(message.operation).settle
-        unreported = faults & {Fault.ERROR_AFTER, Fault.CRASH_AFTER}
+    def _perform(self, claimed: _Claimed) -> None:
+        job, claim = claimed.job, claimed.job.claim
+        faults = self.visit(job.run, job.operation + RECONCILE * job.lookup, self._offered(job))
+        settle = job.run.plan.policy(job.operation).settle
+        unreported = bool(faults & {Fault.ERROR_AFTER, Fault.CRASH_AFTER})
 
-        def report(answer: Answer) -> None:
+        def report(answer: Answer | None) -> None:
             self._leases.pop(claim.token, None)
-            self._engine.apply(run.id, ending(name, claim, answer))
-
-        def commit(answer: Answer) -> None:
-            if unreported:
-                raise RollBack
-            report(answer)
-
-        def call() -> Answer:
-            answer = calling(commit)
-            if calling.call:
-                self.reached.add(message.task)
-                if calling.call.error:
-                    self.errors.append((self.label(run, name), calling.call.error))
-            if answer.outcome in (Outcome.DONE, Outcome.ACCEPTED, Outcome.UNKNOWN):
-                if not calling.atomic and not message.lookup:
-                    self._with_effect.add((run.id, name, claim.key))
-            # An atomic success has been reported, or else was not allowed to commit.
-            return (
-                _INSTEAD[Fault.TRY_AGAIN]
-                if calling.atomic and answer.outcome is Outcome.DONE
-                else answer
-            )
+            if answer:
+                self._hold(claimed.executor.advance([(job, answer)], claim=False), claimed.executor)
 
         def land_late() -> None:
-            answer = call()
+            answer = self._call(claimed, unreported, late=True)
             self.at(claim.deadline + settle + 2, lambda: report(answer))
 
+        if Fault.DUPLICATE in faults:
+            again = ClaimRequested(job.operation, job.lookup, claim.number, "a second worker", 10)
+            self._engine.apply(job.run.id, again)
         if faults & {Fault.CRASH_BEFORE, Fault.CRASH_AFTER, Fault.FREEZE}:
             del self._leases[claim.token]
         if instead := faults & _INSTEAD.keys():
             report(_INSTEAD[min(instead)])
         elif Fault.FREEZE in faults:
-            self._frozen.append(lambda: report(call()))
+            self._frozen.append(lambda: report(self._call(claimed, unreported, late=True)))
         elif Fault.TIMEOUT in faults:
             self.at(claim.deadline + min(1, settle / 2) + 1e-3, land_late)
         elif Fault.CRASH_BEFORE not in faults:
-            answer = call()
+            answer = self._call(claimed, unreported)
             if Fault.CRASH_AFTER not in faults:
                 report(_LOST_REPLY if unreported else answer)
+
+    def _call(self, claimed: _Claimed, unreported: bool, late: bool = False) -> Answer | None:
+        """None for an atomic operation whose success is stored already."""
+        job, framework, following = claimed.job, self._engine.framework, None
+        if late:  # its worker had found it in time, and only then was held up
+            job = replace(job, is_entered=True)
+        if claimed.remote:
+            answer = self._call_service(job, *claimed.remote)
+        else:
+            step = job.run.plan.action(job.operation)
+            framework.only_starts_a_child = bool(step and step.child)
+            framework.loses_its_commit = unreported
+            answer, following = claimed.executor.call(job)
+        if job.call:
+            self.reached.add(job.task)
+            if job.call.error:
+                self.errors.append((self.label(job.run, job.operation), job.call.error))
+        if answer.outcome in (Outcome.DONE, Outcome.ACCEPTED, Outcome.UNKNOWN):
+            if not job.atomic and not job.lookup:
+                self._with_effect.add((job.run.id, job.operation, job.claim.key))
+        self._hold(following or [], claimed.executor)
+        return answer if following is None else None
+
+    def _call_service(self, job: Job, work: Work, grant: Grant) -> Answer:
+        engine, served, framework = self._engine, _participant(work), registry.framework()
+        try:
+            command = commands.command_for(engine, job.snapshot, work)
+            job.call = service.bound(engine.settings.services, served.participant, command, grant)
+        except Exception as error:
+            return Answer(Outcome.UNBOUND, describe(error))
+        with framework.around_handler():
+            barrier = None if work.lookup else served.barrier
+            answer = service.call_participant(
+                job.call, barrier, grant, engine.framework, work.run_id
+            )
+        return inbox.reported(engine, command.address, answer)
+
+
+def _participant(work: Work) -> service.Served:
+    if work.remote not in service.served:
+        raise NotFound(
+            f"{work.remote} has no participant in this process; import its module, or declare "
+            "a fake with @sagas.participant"
+        )
+    return service.served[work.remote]

@@ -1,8 +1,10 @@
 import json
+from unittest.mock import patch
 
 import pytest
 from cryptography.fernet import Fernet
 
+from sagas.runtime import registry
 from tests.apps.across import definitions, tampering
 from tests.support.cluster import Cluster
 
@@ -44,7 +46,8 @@ class Services(Cluster):
 @pytest.fixture
 def make_services(make_cluster, monkeypatch, tmp_path):
     tampering.install(tmp_path, monkeypatch.setattr)
-    return lambda *arguments, **options: make_cluster(*arguments, kind=Services, **options)
+    with patch.dict(registry.sagas, clear=True):
+        yield lambda *arguments, **options: make_cluster(*arguments, kind=Services, **options)
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def test_events_hold_an_id_and_only_the_fields_that_are_listed(on_each_broker):
         "data": {"order_id": "o-1", "reserve": "reserve-o-1"},
     }
     assert (failed["type"], failed["run_id"]) == ("RemoteFailed", runs[1].id)
-    until(lambda: not cluster.sql("SELECT 1 FROM sagas_messages"))
+    until(lambda: not cluster.waiting())
 
 
 def test_a_reopened_run_says_so_again_and_no_field_is_listed_by_default(make_services):

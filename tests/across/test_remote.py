@@ -148,3 +148,18 @@ def test_a_worker_that_lacks_the_command_does_not_log_its_data(cluster):
     cluster.start("remote", "private-order")
     until(lambda: stranger.said("unregistered task"))
     assert "private-order" not in stranger.output
+
+
+def test_a_report_that_reaches_a_worker_without_the_stub_is_kept(cluster, provider):
+    gate, first = provider.gate("charge", "o-1", "after"), cluster.worker(concurrency=1)
+    cluster.service()
+    run = cluster.start("remote")
+    gate.reached()
+    first.kill()
+    older = cluster.worker(concurrency=1, TEST_OLDER="1")
+    gate.open()
+    until(lambda: older.said("keeps a report"))
+    older.kill()
+    cluster.worker(concurrency=1)
+    assert run.wait(60).state == "completed"
+    assert (provider.ledger("o-1"), "unknown" in events(run)) == (SHIPPED, False)

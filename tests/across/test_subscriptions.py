@@ -1,10 +1,12 @@
 """Services with one app name, module and queue, and the versions of each."""
 
+from unittest.mock import patch
+
 import pytest
 from pydantic import BaseModel
 
 import sagas
-from sagas.runtime import subscribing
+from sagas.runtime import registry, subscribing
 
 
 class Placed(BaseModel):
@@ -27,7 +29,8 @@ def pay() -> Paid: ...
 
 @pytest.fixture
 def cluster(make_cluster):
-    return make_cluster("sqlite", "folder")
+    with patch.dict(registry.sagas, clear=True):
+        yield make_cluster("sqlite", "folder")
 
 
 def code(cluster, retired=(), **subscribers):

@@ -5,8 +5,8 @@ import signal
 from threading import local
 
 from sagas import Saga
-from sagas.runtime import awaiting
-from sagas.runtime.publisher import Publisher
+from sagas.runtime import relay
+from sagas.runtime.broker import Broker
 
 request = local()
 
@@ -30,9 +30,9 @@ def faulty(application):
 
         return call
 
-    awaiting.PATIENCE = 60  # however slow the commit
+    relay.LAST_LOOK = 60  # however slow the commit
     Saga.start = start_then_fail
-    Publisher.send = unless_dying(Publisher.send)
+    Broker.send = unless_dying(Broker.send)
 
     def serve(environ, start_response):
         request.fault = environ.get("HTTP_X_FAULT")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 from celery import Celery
 
@@ -12,3 +13,9 @@ app = Celery("tests")
 app.conf.update(json.loads(os.environ["TEST_CONFIG"]))
 sagas.install(app, embedded=os.environ.get("TEST_EMBEDDED"))
 define_all()
+
+
+@app.task(name="tests.nap")
+def nap(seconds):
+    time.sleep(seconds)
+    return "rested"

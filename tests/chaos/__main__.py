@@ -13,7 +13,7 @@ from threading import Event, Thread
 
 import click
 
-from sagas.store.database import UNAVAILABLE
+from sagas.store.failures import UNAVAILABLE
 from tests.across.conftest import Services
 from tests.apps.orders import order_saga
 from tests.chaos import LONGEST_FREEZE
@@ -149,7 +149,7 @@ def main(count, broker, seed):
         states, findings = audit(cluster, orders)
         wrong = [order for found in findings.values() for order in found[:3]]
         evidence = [cluster.cli("show", order).stdout for order in wrong]
-        evidence += map(str, cluster.sql("SELECT * FROM sagas_messages LIMIT 10") if wrong else ())
+        evidence += map(str, cluster.sql("SELECT * FROM sagas_work LIMIT 10") if wrong else ())
         findings["processes that ended by themselves"] = [
             each.log.name for each in chaos.processes if not each.alive
         ]

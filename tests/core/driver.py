@@ -8,13 +8,13 @@ from sagas.core.decide import decide
 from sagas.core.events import (
     Answer,
     Cancel,
-    Finding,
+    ClaimRequested,
     Outcome,
-    Renew,
+    ReconcileResult,
     Report,
     Resolve,
+    RetryRequested,
     Start,
-    Take,
     Tick,
 )
 from sagas.core.plan import Plan, StepPlan
@@ -82,7 +82,7 @@ class Driver:
             m for m, label in zip(self.outbox.values(), self.queued, strict=True) if label == name
         )
         token = f"t{next(self._tokens)}"
-        self.apply(Take(message.operation, message.lookup, message.number, token, LEASE))
+        self.apply(ClaimRequested(message.operation, message.lookup, message.number, token, LEASE))
         claim = self.run.operations[message.operation].claim(token)
         return claim and (message.operation, claim)
 
@@ -91,7 +91,7 @@ class Driver:
         self.alive.discard(claim.token)
         if isinstance(claim, Attempt):
             return self.apply(Report(name, claim.token, answer))
-        return self.apply(Finding(name, claim.token, claim.key, answer))
+        return self.apply(ReconcileResult(name, claim.token, claim.key, answer))
 
     def do(self, name, answer):
         self.wait_for(name)
@@ -126,7 +126,7 @@ class Driver:
         self.apply(Cancel())
 
     def retry(self):
-        self.apply(Renew())
+        self.apply(RetryRequested())
 
     def resolve(self, answer, name="b"):
         self.apply(Resolve(name, answer))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from sagas import Refused
-from sagas.core.events import Answer, Outcome, Take, Tick
+from sagas.core.events import Answer, ClaimRequested, Outcome, Tick
 from tests.core.driver import (
     DONE,
     ERROR,
@@ -57,7 +57,7 @@ def test_a_message_that_waits_spends_nothing():
 def test_a_repeated_claim_or_report_changes_nothing():
     d = Driver()
     taken = d.take("b")
-    assert not d.apply(Take("b", False, 1, "other", LEASE))
+    assert not d.apply(ClaimRequested("b", False, 1, "other", LEASE))
     d.report(taken, DONE)
     assert not d.report(taken, ERROR)
 
@@ -237,3 +237,17 @@ def test_work_that_no_worker_takes_parks_after_an_hour():
     d.wait(1)
     assert (d.cause(), d.queued) == ("stranded", [])
     assert "sagas.s.b on the queue q" in d.run.holds["b"].reason
+
+
+def test_network_errors_are_retried_for_an_hour_and_for_one_more_after_a_retry():
+    driver = Driver(idempotent=True, persistent=True)
+    for _ in range(2):
+        began = driver.now
+        while driver.state != PARKED:
+            assert driver.now - began < 1.2 * HOUR
+            driver.wait(1)
+            if "b" in driver.queued:
+                driver.report(driver.take("b"), Answer(Outcome.HANDED_BACK))
+                driver.do("b", replace(ERROR, network_error=True))
+        assert driver.now - began > 0.9 * HOUR
+        driver.retry()

@@ -3,7 +3,7 @@
 import pytest
 
 from sagas import Refused
-from sagas.core.events import Answer, Outcome, Reply, Report, Take
+from sagas.core.events import Answer, ClaimRequested, Outcome, Reply, Report
 from tests.core.driver import (
     DONE,
     ERROR,
@@ -113,17 +113,17 @@ def test_a_remote_attempt_lasts_until_its_deadline():
 def test_a_request_for_a_claim_that_comes_after_its_withdrawal_is_not_granted():
     d = Driver(remote="s.b")
     d.apply(Report("b", "token", Answer(Outcome.HANDED_BACK)))
-    assert not d.apply(Take("b", False, 1, "token", 0))
-    assert d.apply(Take("b", False, 1, "another", 0))
+    assert not d.apply(ClaimRequested("b", False, 1, "token", 0))
+    assert d.apply(ClaimRequested("b", False, 1, "another", 0))
 
 
 def test_only_a_service_that_still_has_its_barrier_gets_the_resend():
     d = Driver(remote="s.b")
-    d.apply(Take("b", False, 1, "one", 0, guarded=True))
+    d.apply(ClaimRequested("b", False, 1, "one", 0, guarded=True))
     d.wait(TIMEOUT)
     d.wait_for("b")
-    assert not d.apply(Take("b", False, 2, "two", 0, guarded=False))
-    d.apply(Take("b", False, 2, "three", 0, guarded=True))
+    assert not d.apply(ClaimRequested("b", False, 2, "two", 0, guarded=False))
+    d.apply(ClaimRequested("b", False, 2, "three", 0, guarded=True))
     d.apply(Report("b", "three", REJECTED))
     assert d.queued == ["a.compensate"]
 

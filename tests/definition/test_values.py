@@ -41,12 +41,12 @@ from pydantic import (
 from pydantic_core import core_schema, from_json
 
 from sagas import ConfigurationError, InvalidInput
-from sagas.definition.codec import Codec, Storage
+from sagas.definition.codec import Codec, ValueSettings
 from sagas.definition.inputs import InputModel
 from sagas.definition.secrets import Keyring, masked, scrubbed
 
 KEY = Fernet.generate_key()
-STORAGE = Storage(Keyring([KEY]), 1024 * 1024)
+STORAGE = ValueSettings(Keyring([KEY]), 1024 * 1024)
 
 
 def round_trip(annotation, value):
@@ -279,12 +279,12 @@ def test_secrets_are_encrypted_wherever_they_are(annotation, value):
 def test_the_newest_key_encrypts_and_any_key_decrypts():
     codec, newer = Codec(SecretStr, "it"), Fernet.generate_key()
     old = codec.encode(SecretStr("s"), STORAGE)
-    new = codec.encode(SecretStr("s"), Storage(Keyring([newer, KEY]), 100))
+    new = codec.encode(SecretStr("s"), ValueSettings(Keyring([newer, KEY]), 100))
     assert codec.decode(old, Keyring([newer, KEY])) == codec.decode(new, Keyring([newer]))
     with pytest.raises(ConfigurationError, match="saga_secret_keys"):
         codec.decode(new, STORAGE.keyring)
     with pytest.raises(ConfigurationError, match="saga_secret_keys"):
-        codec.encode(SecretStr("s"), Storage(Keyring([]), 100))
+        codec.encode(SecretStr("s"), ValueSettings(Keyring([]), 100))
 
 
 def test_a_reason_is_scrubbed_of_the_secrets_that_its_handler_saw():

@@ -63,7 +63,7 @@ def test_views_and_atomic_steps(project):
     assert "no such run" not in worker.output  # nothing was published before its commit
     manage(project, "sagas", "erase", "undone")
     assert runs["undone"].status().pruned
-    assert not project.sql(f"SELECT 1 FROM sagas_operations WHERE run_id = '{runs['undone'].id}'")
+    assert project.sql("SELECT operations FROM sagas_runs WHERE key = 'undone'") == [("",)]
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "sqlite3"])

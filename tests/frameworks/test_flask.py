@@ -3,7 +3,7 @@ from flask import Flask
 
 import sagas
 from sagas.contrib.flask import Sagas
-from sagas.runtime import installation
+from sagas.runtime import registry
 from tests.apps.factory import Entry, create_app, db
 
 
@@ -22,7 +22,7 @@ def book(project):
         yield app.extensions["book"]
         db.session.remove()
         db.engine.dispose()
-    installation.current().database.close()
+    registry.current().database.close()
 
 
 def test_start_joins_the_session(project, book):
@@ -69,7 +69,7 @@ def test_steps_get_a_fresh_connection_after_a_database_restart(project, book, da
 
 
 def test_the_extension_needs_a_celery_app(monkeypatch):
-    monkeypatch.setattr(installation, "_engine", None)
+    monkeypatch.setattr(registry, "_engine", None)
     with pytest.raises(sagas.ConfigurationError, match="needs the Celery app"):
         Sagas(Flask(__name__))
 

@@ -10,7 +10,7 @@ from sqlalchemy import event, text
 from sqlalchemy.exc import DBAPIError
 
 import sagas
-from sagas.runtime import installation
+from sagas.runtime import registry
 from tests.apps.factory import Archived, Entry, create_app, db
 from tests.apps.scripted import finish, through
 from tests.support import tenants
@@ -39,7 +39,7 @@ def make_app(project):
                 db.create_all()
                 for engine in db.engines.values():
                     stack.callback(engine.dispose)
-            stack.callback(lambda: installation.current().database.close())
+            stack.callback(lambda: registry.current().database.close())
             return app
 
         yield make
@@ -272,7 +272,7 @@ def test_our_connections_are_made_as_the_apps_are(project, make_app, way):
     if way == "do_connect":
         with app.app_context():
             event.listen(db.engine, "do_connect", lambda *given: given[-1].update(named))
-    database = installation.current().database
+    database = registry.current().database
     for execute in (database.execute, database.search):
         assert execute(text("SHOW application_name"), {}) == [("shop",)]
     assert app.extensions["plain"].start({"key": "k"}).status().state == "started"
@@ -286,9 +286,9 @@ def test_sqlite_is_synced_to_the_disk(project, make_app):
         return connection
 
     app = make_app(flask={"SQLALCHEMY_ENGINE_OPTIONS": {"creator": careless}})
-    engine, level = installation.current(), text("PRAGMA synchronous")
+    engine, level = registry.current(), text("PRAGMA synchronous")
     assert engine.database.execute(level, {}) == engine.database.search(level, {}) == [(2,)]
-    with app.app_context(), engine.framework.atomic(engine) as atomic:
+    with app.app_context(), engine.framework.atomic(engine, 60) as atomic:
         assert atomic.execute(level, {}) == [(2,)]
 
 
@@ -297,7 +297,7 @@ def test_an_embedded_broker_is_refused_beside_the_apps_database_on_another_host(
     config = {"saga_database_url": "postgresql:///shop", "flask": options}
     create_app(config | {"embedded": tmp_path})
     with pytest.raises(sagas.ConfigurationError, match="broker_url is not set"):
-        installation.current().settings  # noqa: B018
+        registry.current().settings  # noqa: B018
 
 
 @pytest.mark.filterwarnings("ignore:'get_engine' is deprecated")  # in Flask-Migrate's template

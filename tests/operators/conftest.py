@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from sagas import NotDone, Refused
 from sagas.console.cli import hosted
-from sagas.runtime import installation
+from sagas.runtime import registry
 from tests.support.cluster import reaches
 from tests.support.waiting import until
 
@@ -84,7 +84,7 @@ class Dashboard:
 
 @pytest.fixture(autouse=True)
 def no_other_tests_sagas():
-    with patch.dict(installation.defined(), clear=True):
+    with patch.dict(registry.sagas, clear=True):
         yield
 
 

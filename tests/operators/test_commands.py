@@ -5,7 +5,7 @@ import pytest
 from cryptography.fernet import Fernet
 
 import sagas
-from sagas.core.events import Message
+from sagas.core.events import Work
 from sagas.runtime import retention
 from sagas.store import upkeep
 from tests.apps import orders, shapes
@@ -116,7 +116,7 @@ def test_check_sees_a_handler_that_names_what_older_runs_lack(make_cluster):
     changed.step(name="charge")(lambda screen: None)
     changed.step(name="ship")(lambda charge: None)
     [error] = (each for each in cli("check --json", code=1)["errors"] if "unstorable" in each)
-    assert "unstorable.charge names 'screen', which older runs cannot give it" in error
+    assert "unstorable.charge cannot be called: <lambda> names 'screen'" in error
 
 
 def test_two_pruners_under_load_and_a_pruned_runs_message_comes_again(
@@ -138,9 +138,10 @@ def test_two_pruners_under_load_and_a_pruned_runs_message_comes_again(
         list(pool.map(prune, range(2)))
     assert (sum(batches), max(batches) <= 7) == (60, True)
     assert keys("") == ["parked", "live"]
-    assert len(cluster.sql("SELECT DISTINCT run_id FROM sagas_history")) == 2
+    assert len(cluster.sql("SELECT 1 FROM sagas_runs WHERE history <> ''")) == 2
 
-    cluster.engine.publish([(Message(runs[0].id, "plain", "charge", False, 1, "celery", 9), 0)])
+    late = Work(runs[0].id, "plain", "charge", False, 1, "celery", 9)
+    cluster.engine.broker().announce([late], 0, wait=True)
     again = cluster.start("plain", "o-0")
     assert (again, again.created, again.wait(1).state, again.status().pruned) == (
         runs[0],
@@ -176,7 +177,7 @@ def test_erasing_takes_a_runs_data_and_its_childrens(make_cluster, database):
     cluster.worker(pool="threads")
     child = run.wait(60).steps["child"].child
     assert "erase that one" in cli(f"erase {child}", code=1)
-    until(lambda: not cluster.sql("SELECT 1 FROM sagas_messages"))
+    until(lambda: not cluster.waiting())
     cli(f"erase {run.id} --by ann --reason request-7")
     stored = str(
         [cluster.sql(f"SELECT * FROM sagas_{name}") for name in ("runs", "operations", "history")]

@@ -84,7 +84,7 @@ def test_commits_are_durable_and_a_tenants_settings_end_with_its_step(
         script.pause("act")
         cluster.swept_again()
         noted = tenants.commits(cluster)
-        assert noted.keys() >= {"sagas_runs", "sagas_gates", "sagas_leases", "sagas_sweeper"}
+        assert noted.keys() >= {"sagas_runs", "sagas_pauses", "sagas_leases", "sagas_sweeper"}
         assert set(noted.values()) == {"on" if default == "off" else default}
 
 

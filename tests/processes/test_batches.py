@@ -1,17 +1,15 @@
-"""Many runs in one message: claimed ahead and committed together, or each in its turn."""
+"""Many ready runs: claimed ahead and committed together, or each in its turn."""
 
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from threading import Barrier, get_ident
 
 import pytest
 from sqlalchemy import text
 
 from sagas.core.decide import decide
 from sagas.core.events import Cancel
-from sagas.store.commits import Change
+from sagas.store.changes import Change
 from tests.support.cluster import SHIPPED, events
 from tests.support.in_process import WorkerInProcess
 from tests.support.waiting import until
@@ -62,31 +60,30 @@ def test_a_worker_that_dies_in_one_runs_turn_has_claimed_no_other(make_cluster, 
     assert [len(cluster.provider.requests(order, "reserve")) for order in ORDERS] == [1] * 20
 
 
-def test_idle_threads_take_turns_and_the_pools_size_holds(cluster, monkeypatch):
-    together, threads = Barrier(4, timeout=30), set()
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_one_message_fills_every_idle_slot_and_no_more(cluster, provider, pool):
+    gates = [provider.gate("reserve", order) for order in ORDERS]
+    cluster.worker(pool=pool, concurrency=4)
+    runs = start_all(cluster, "unkeyed")
 
-    def meet():
-        threads.add(get_ident())
-        together.wait()
+    def arrived():
+        return sum(bool(provider.requests(order, "reserve")) for order in ORDERS)
 
-    worker = WorkerInProcess(cluster, monkeypatch, handler=meet)
-    runs = worker.saga.start_many({"order_id": order} for order in ORDERS)
-    with ThreadPoolExecutor(4) as pool:
-        worker.host = replace(worker.host, threads=pool)
-        pool.submit(worker.work).result()
-    assert (len(worker.messages), len(threads)) == (1, 4)
-    assert {run.status().state for run in runs} == {"completed"}
+    until(lambda: arrived() >= 4)
+    cluster.swept_again()
+    assert arrived() == 4
+    for gate in gates:
+        gate.open()
+    assert {run.wait(60).state for run in runs} == {"completed"}
 
 
-def test_a_shutdown_passes_on_the_runs_whose_turn_has_not_come(cluster, monkeypatch):
+def test_a_shutdown_leaves_the_runs_whose_turn_has_not_come(cluster, monkeypatch):
     worker = WorkerInProcess(cluster, monkeypatch, handler=lambda: worker.host.begin_stopping())
     runs = worker.saga.start_many({"order_id": order} for order in ORDERS)
-    [[first_sent]] = cluster.sql("SELECT max(sent_at) FROM sagas_messages")
     worker.work(most=1)
     assert [run.status().steps["a"].attempts for run in runs] == [1] + [0] * 19
-    until(lambda: cluster.backlog() == 20)  # with the first run's next step
-    # Or, at the back of a long queue, they would be taken for lost.
-    assert cluster.sql("SELECT min(sent_at) FROM sagas_messages")[0][0] > first_sent
+    assert len(cluster.waiting()) == 20  # with the first run's next step
+    until(cluster.backlog)
 
 
 @pytest.mark.parametrize("saga", ["keyed", "unkeyed"])
@@ -122,15 +119,15 @@ def test_of_two_threads_that_change_one_run_only_one_wins_and_a_locked_row_holds
 
     def cancelling(run):
         seen = engine.load(run.id)
-        return Change(*decide(seen.run, Cancel(), seen.now), seen.version, seen.now)
+        return Change(seen, *decide(seen.run, Cancel(), seen.now), seen.now)
 
     with engine.database.transaction() as connection:
         connection.execute(text("SELECT 1 FROM sagas_runs WHERE key = 'o-2' FOR UPDATE"))
-        saved = engine.store.commits.save_apart([cancelling(runs[n]) for n in (0, 0, 1, 2)])
+        saved = engine.store.commits.save_together([cancelling(runs[n]) for n in (0, 0, 1, 2)])
     assert [at is not None for at in saved] == [True, False, True, False]
 
     def cancel(run):
-        return bool(engine.commit(run.id, lambda run, now: decide(run, Cancel(), now))[1])
+        return bool(engine.apply(run.id, Cancel()).effects)
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(cancel, runs[2:]))

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from sagas.runtime.pace import MAX_BATCH
 from tests.support.cluster import QUEUES, REFUNDED, SHIPPED, events
 from tests.support.waiting import until
 
@@ -39,7 +38,7 @@ def test_orders_complete_and_unwind(make_cluster, database, broker, pool):
     charge_key = provider.requests("unshippable", "charge")[0].key
     assert provider.requests("unshippable", "refund")[0].data == ["charge-unshippable", charge_key]
     until(lambda: cluster.sql("SELECT finished_by FROM sagas_sweeper") == [("sagas.coordinate",)])
-    until(lambda: not cluster.sql("SELECT * FROM sagas_messages"))
+    until(lambda: not cluster.waiting())
 
 
 @pytest.mark.parametrize("fault", ["flush", "restart", "freeze"])
@@ -79,36 +78,36 @@ def test_runs_outlive_a_broken_broker(make_cluster, broker, fault):
 def test_a_message_lost_from_a_queue_that_never_empties_is_sent_again(cluster, provider):
     lost = cluster.start("plain", "lost")
     cluster.broker.flush(QUEUES)
-    gates, runs = [], []
 
-    def add():
-        gates.append(provider.gate("reserve", f"o-{len(runs)}"))
-        runs.append(cluster.start("plain", f"o-{len(runs)}"))
+    def keep_busy():
+        while cluster.backlog() < 10:
+            cluster.app.send_task("tests.nap", (0.05,))
+        return lost.status().state == "completed"
 
-    for _ in range(6):
-        add()
+    keep_busy()
     cluster.worker("--prefetch-multiplier", 1, concurrency=1)
-    resent = "SELECT sends FROM sagas_messages WHERE id LIKE '" + lost.id + "%'"
-    for position in range(200):
-        assert cluster.backlog() > 0
-        if cluster.sql(resent) != [(1,)]:
-            break
-        add()
-        cluster.swept_again(times=1)
-        gates[position].open()
-    assert cluster.sql("SELECT count(*) FROM sagas_messages WHERE sends > 1") == [(1,)]
-    for gate in gates:
-        gate.open()
-    assert lost.wait(60).state == "completed"
+    until(keep_busy)
 
 
-def test_a_backlog_is_not_resent_and_sweeps_do_not_pile_up(cluster, provider):
+def test_a_revoked_task_id_strands_no_run(cluster, provider):
+    gate = provider.gate("reserve", "first")
+    worker = cluster.worker(concurrency=1)
+    cluster.start("plain", "first")
+    gate.reached()
+    run = cluster.start("plain")
+    cluster.app.control.revoke(f"{run.id}:reserve:1")
+    until(lambda: worker.said("flagged as revoked"))
+    gate.open()
+    assert run.wait(60).state == "completed"
+
+
+def test_a_backlog_is_one_message_and_sweeps_do_not_pile_up(cluster, provider):
     cluster.sagas["queued"].start_many({"order_id": f"o-{n}"} for n in range(640))
     cluster.worker("-Q", "shipping")
     cluster.beat()
     until(lambda: cluster.backlog("celery"))
     cluster.swept_again(times=25)
-    assert (cluster.backlog("inventory"), cluster.backlog("celery")) == (640 / MAX_BATCH, 1)
+    assert (cluster.backlog("inventory"), cluster.backlog("celery")) == (1, 1)
 
 
 def test_a_message_delivered_six_times_runs_once(cluster, provider):
@@ -148,10 +147,8 @@ def test_malformed_and_unknown_messages_are_dropped(make_cluster, broker):
         ("\x00", "charge", 1),
         (other.id, "ship", 1),
         (other.id, "charge", "1"),
-        (other.id, "charge", 1),
-        (nobody, "charge", 1),
     ]
-    for arguments in bad_arguments:
+    for arguments in (*bad_arguments, (other.id, "charge", 1), (nobody, "charge", 1)):
         cluster.app.send_task(task, arguments)
     cluster.app.send_task("sagas.no.such_step", (nobody, "such_step", 1))
     with cluster.app.producer_or_acquire() as producer:
@@ -168,4 +165,5 @@ def test_malformed_and_unknown_messages_are_dropped(make_cluster, broker):
     assert cluster.start("plain").wait(60).state == "completed"
     assert other.wait(60).state == "completed"
     assert worker.output.count("dropped a") == dropped
+    assert len(cluster.provider.requests("other", "charge")) == 1
     assert worker.alive

@@ -4,24 +4,28 @@ import pytest
 from celery import signals
 from sqlalchemy import event
 
-from sagas import State
-from sagas.console.desk import Desk
+from sagas import Rejected, Saga, State
+from sagas.console.admin_service import AdminService
+from sagas.runtime.celery import tasks
 from sagas.store.queries import Filter
+from tests.apps.shapes import Job
 from tests.support.in_process import WorkerInProcess
 from tests.support.waiting import until
 
 COPIES = """
-    INSERT INTO sagas_runs SELECT md5(n::text), saga, md5(n::text), plan_id, 'completed', version,
-        progress, input, generated, steps, error, parent_id, NULL, created_at, updated_at
+    INSERT INTO sagas_runs (id, saga, key, plan_id, state, version, progress, input, generated,
+        steps, error, created_at, updated_at)
+    SELECT md5(n::text), saga, md5(n::text), plan_id, 'completed', version, progress, input,
+        generated, steps, error, created_at, updated_at
     FROM generate_series(1, {}) n, (SELECT * FROM sagas_runs LIMIT 1) original
 """
 
 
 @pytest.mark.parametrize(
     ("count", "idempotent", "commits"),
-    [(1, False, 5), (1, True, 5), (50, True, 5), (50, False, 250)],
+    [(1, False, 5), (1, True, 5), (50, True, 5), (50, False, 201)],
 )
-def test_four_steps_cost_one_message_one_read_and_five_commits(
+def test_four_steps_cost_one_message_and_five_commits(
     cluster, monkeypatch, count, idempotent, commits
 ):
     """The first claim and four reports. Runs that are claimed ahead share these too."""
@@ -41,7 +45,9 @@ def test_four_steps_cost_one_message_one_read_and_five_commits(
     until(cluster.backlog)
     worker.statements.clear()
     worker.work()
-    assert (len(worker.messages), len(worker.of_runs)) == (1, 1 + commits)
+    assert (worker.messages[0].headers["task"] == "sagas.wake") == (count > 1)
+    assert len(worker.commits) == commits
+    assert len(worker.messages) <= (1 if count == 1 else 3)  # a backlog wakes other slots
     assert {f"{run.id}:{name}:1" for run in runs for name in "abcd"} <= set(task_ids)
     assert {run.status().state for run in runs} == {"completed"}
 
@@ -63,6 +69,12 @@ def test_plans_made_on_a_small_database_suit_a_large_one(cluster, monkeypatch, s
     worker.saga.start({"order_id": "alone"})
     worker.saga.start_many({"order_id": f"o-{n}"} for n in range(20))
     worker.work()
+    fanned = Saga("fanned_out", input=Job, key="order_id")
+    fanned.step(name="one", each={"each": "accounts"})(lambda each: 1).compensate(lambda: None)
+    fanned.step(name="end")(lambda: Rejected("undo it all"))
+    tasks.register(cluster.engine)
+    large = fanned.start({"order_id": "large", "accounts": ["a"] * 60})
+    until(lambda: worker.work() or large.status().state == "failed")
     prepared = cluster.sql("SELECT name, cardinality(parameter_types) FROM pg_prepared_statements")
     found = set()
     for name, count in prepared:
@@ -71,8 +83,15 @@ def test_plans_made_on_a_small_database_suit_a_large_one(cluster, monkeypatch, s
         found |= set(scans(plan["Plan"]))
     assert ("sagas_runs_pkey", True) in found
     # An index that does not begin with the id is read whole, though the plan shows a condition.
-    by_id = ("runs_pkey", "operations_pkey", "operations_live", "messages_pkey", "plans_id")
-    few_rows = {("sagas_gates_pkey", True), ("sagas_gates_pkey", False)}
+    by_id = (
+        "runs_pkey",
+        "operations_pkey",
+        "operations_live",
+        "work_pkey",
+        "work_lane",
+        "plans_id",
+    )
+    few_rows = {("sagas_pauses_pkey", True), ("sagas_pauses_pkey", False), ("sagas_pauses", False)}
     assert found - few_rows <= {(f"sagas_{name}", True) for name in by_id}
 
 
@@ -101,6 +120,6 @@ def test_an_operator_finds_a_few_runs_among_many_by_index(cluster, where, index)
 
     for pool in (database._statements, database._transactions):
         event.listen(pool, "connect", listen)
-    Desk().runs(where, 50)
+    AdminService().runs(where, 50)
     [plan] = [each for each in notices if "ORDER BY sagas_runs.id DESC" in each]
     assert index in plan

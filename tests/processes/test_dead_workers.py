@@ -114,7 +114,7 @@ def test_a_report_outlasts_the_database_and_its_own_time_limit(cluster, provider
     gate.reached()
     postgres.stop()
     gate.open()
-    until(lambda: list(cluster.folder.glob("sagas-*/*.json")))
+    until(lambda: list(cluster.folder.glob("celery-sagas-*/*.journal")))
     postgres.start()
     assert reaches(run, "completed")
     assert provider.ledger("o-1") == SHIPPED

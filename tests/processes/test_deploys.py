@@ -41,7 +41,8 @@ def test_work_that_no_worker_can_take_parks_after_an_hour(cluster, provider):
 
     def an_hour_later():
         cluster.sql("UPDATE sagas_sweeper SET steady_since = steady_since - 3700")
-        cluster.sql("UPDATE sagas_operations SET body=jsonb_set(body::jsonb,'{queued,since}','0')")
+        earlier = """regexp_replace(operations, '"since":[0-9.]+', '"since":0', 'g')"""
+        cluster.sql(f"UPDATE sagas_runs SET operations = {earlier}".replace(":", r"\:"))
         cluster.sql("UPDATE sagas_runs SET created_at = created_at - 3700, due_at = 0")
 
     cluster.swept_again()

@@ -64,7 +64,11 @@ def test_flower_shows_every_step_under_its_run(make_cluster, broker, pool):
 
     def shown():
         tasks = flower("tasks").items()
-        return {id: (task["name"], task["state"], task["root_id"]) for id, task in tasks}
+        return {
+            id: (task["name"], task["state"], task["root_id"])
+            for id, task in tasks
+            if task["name"] != "sagas.wake"
+        }
 
     until(lambda: shown() == wanted)
     assert worker.output.count("] received") < len(wanted)  # the others ran in place
@@ -121,4 +125,4 @@ def test_steps_on_one_queue_share_a_message_unless_rate_limited(cluster):
     assert {run.wait(60).state for run in runs} == {"completed"}
     received = re.findall(r"Task sagas\.keyed\.(\w+)\[\S+\] received", worker.output)
     assert received.count("ship") >= 5
-    assert received.count("confirm") < 5
+    assert received.count("charge") == 0

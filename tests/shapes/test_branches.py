@@ -146,7 +146,7 @@ def test_signals_and_timers_hold_no_worker_and_no_message(on_each_database):
     assert (early.status().result("approval").by, events(early).count("signalled")) == ("ann", 1)
     assert "without a time zone" in naive.wait(60).failure.reason
     assert until(lambda: asleep.status().steps["last"].until) == soon + timedelta(days=30)
-    until(lambda: not cluster.sql("SELECT 1 FROM sagas_messages") and not cluster.backlog())
+    until(lambda: not cluster.waiting() and not cluster.backlog())
     assert late.status().state == "pending"
     late.send("approval", {"by": "bo"})
     asleep.cancel()

@@ -61,7 +61,7 @@ def test_a_run_whose_start_commits_late_does_not_share_the_lock(cluster, provide
         slow = cluster.sagas["locked"].start({"order_id": "slow", "accounts": ["a"]}, connection)
         prompt = cluster.start("locked", "prompt", accounts=["a"])
         gate.reached()
-    until(lambda: not cluster.sql("SELECT 1 FROM sagas_messages"))
+    until(lambda: not cluster.waiting())
     assert [each.run_id for each in slow.status().blocked_by] == [prompt.id]
     gate.open()
     assert slow.wait(60).state == "completed"
@@ -78,15 +78,16 @@ def test_a_damaged_run_keeps_no_other_from_its_locks(cluster, monkeypatch):
 
 def test_a_script_does_not_end_before_its_runs_have_their_locks(cluster):
     script = (
-        "from sagas.runtime import letters, publisher\n"
-        "letters.SECONDS = publisher.PATIENCE = 60  # however slow the machine\n"
+        "from sagas.runtime import broker, relay, threads\n"
+        "relay.SECONDS = broker.PATIENCE = threads.FLUSH_SECONDS = 60  # however slow the machine\n"
         "from tests.apps.shapes import define; locked = define()['locked']\n"
         "for n in range(30): locked.start({'order_id': f'o-{n}', 'accounts': [str(n)]})"
     )
     (cluster.folder / "script.py").write_text(script)
     cluster.python("script", PYTHONPATH=str(cluster.folder))
     assert cluster.sql("SELECT count(*) FROM sagas_locks WHERE held") == [(30,)]
-    assert cluster.sql("SELECT DISTINCT queue, unsent FROM sagas_messages") == [("celery", False)]
+    assert len(cluster.waiting()) == 30
+    assert cluster.backlog()
 
 
 def test_at_most_so_many_attempts_are_in_flight_across_workers(on_each_database):
@@ -100,11 +101,7 @@ def test_at_most_so_many_attempts_are_in_flight_across_workers(on_each_database)
         return [order for order in orders if provider.requests(order, "last")]
 
     opened = set()
-    until(
-        lambda: (
-            len(cluster.sql("SELECT 1 FROM sagas_messages WHERE queue LIKE 'sagas:gated%'")) == 6
-        )
-    )
+    until(lambda: sum(":last:" in each for each in cluster.waiting()) == 6 and len(arrived()) == 2)
     while len(opened) < len(orders):
         until(lambda: len(arrived()) >= min(len(orders), len(opened) + 2))
         assert len(arrived()) <= len(opened) + 2
@@ -141,7 +138,9 @@ def test_a_pause_holds_queued_and_chained_work_until_it_is_resumed(on_each_datab
     with pytest.raises(sagas.NotFound, match="Did you mean 'last'"):
         line.pause("lost")
     cluster.worker()
-    until(lambda: cluster.sql("SELECT 1 FROM sagas_messages WHERE queue LIKE 'sagas:gated%'"))
+    until(lambda: not cluster.backlog())
+    cluster.swept_again()
+    assert provider.ledger("o-1") == []
     line.resume("first")
     cancelled = cluster.start("line", "o-2")
     for run in (queued, cancelled):

@@ -1,10 +1,11 @@
 """People. They tell the truth about what they can see, whenever they like."""
 
 from contextlib import suppress
+from math import inf
 
 from sagas import Refused
 from sagas.core.decide import decide
-from sagas.core.events import Cancel, Renew, Resolve, Signal
+from sagas.core.events import Cancel, Resolve, RetryRequested, Signal
 from sagas.core.plan import COMPENSATE, PREPARE, action_of
 from sagas.core.state import Cause, Phase
 from tests.simulation.providers import NOT_DONE, REJECTED
@@ -12,7 +13,7 @@ from tests.simulation.providers import NOT_DONE, REJECTED
 
 def meddle(actor, world):
     run = world.random.choice(list(world.runs.values()))
-    event = world.random.choice([Cancel(), Renew(), None, None])
+    event = world.random.choice([Cancel(), RetryRequested(), None, None])
     if event is None:
         name = world.random.choice([*run.progress.live, None])
 
@@ -28,7 +29,7 @@ def meddle(actor, world):
             denial = world.random.choice([NOT_DONE, REJECTED])
             shows = world.providers.shows((run.id, name), operation.key)
             answer = world.done(run, name) if shows else denial
-            return decide(run, Resolve(name, answer, attempt=len(operation.attempts)), now)
+            return decide(run, Resolve(name, answer, attempt=operation.attempt_count), now)
 
         with suppress(Refused):
             yield from world.commit(actor, run.id, resolve)
@@ -46,6 +47,8 @@ def signal(actor, world):
 def repair(world):
     """Once all is calm: one verb for one run that needs it. False if none does."""
     world.lookups_fail = False
+    if world.random.random() < 0.5:  # or else the repair comes while the provider is still down
+        world.providers.calls_before_outage = inf
     world.now += 200
     for run in world.runs.values():
         for name, hold in run.holds.items():
@@ -70,11 +73,11 @@ def _way_out(world, run, name, cause):
         return Resolve(name, world.done(run, name))
     if cause is Cause.PIVOT:
         providers.standing[action] = providers.made[operation] = 0
-        return Resolve(name, REJECTED, attempt=len(run.operations[name].attempts))
+        return Resolve(name, REJECTED, attempt=run.operations[name].attempt_count)
     if cause not in (Cause.UNKNOWN, Cause.DISPUTED) or name.endswith(PREPARE):
-        return Renew()
+        return RetryRequested()
     if not providers.made[operation]:
-        return Resolve(name, NOT_DONE, attempt=len(run.operations[name].attempts))
+        return Resolve(name, NOT_DONE, attempt=run.operations[name].attempt_count)
     providers.made[operation] = 1  # any second effect is undone by hand
     providers.standing[action] = 0 if providers.made[run.id, action[1] + COMPENSATE] else 1
     return Resolve(name, world.done(run, name))

@@ -36,6 +36,7 @@ class Plans:
             idempotent=kind != "guarded" and self.chance(0.5),
             reconciled=kind != "guarded" and self.chance(0.5),
             key_ttl=choice([policy.timeout + 100, 1e6]),
+            persistent=self.chance(0.5),
         )
 
     def saga(self, name, wide, parent=None):

@@ -1,6 +1,7 @@
 """The outside world. It keeps the promises that the outcome rules rely on, and no others."""
 
 from collections import Counter
+from math import inf
 
 from sagas.core.events import Answer, Outcome
 from sagas.core.plan import COMPENSATE, action_of
@@ -10,6 +11,7 @@ REJECTED = Answer(Outcome.REJECTED, "no")
 TRY_AGAIN = Answer(Outcome.TRY_AGAIN, "busy")
 NOT_DONE = Answer(Outcome.NOT_DONE)
 ERROR = Answer(Outcome.UNKNOWN, "error")
+NETWORK_ERROR = Answer(Outcome.UNKNOWN, "timed out", network_error=True)
 
 
 class Violation(AssertionError):
@@ -23,6 +25,9 @@ class Providers:
         self.world, self.random = world, world.random
         # Like a PUT and a DELETE of one resource, where undoing it also frees its key.
         self.forgets_when_undone = not world.long_freezes and self.random.random() < 0.5
+        # An outage lasts at least until a repair, so retries that never give up are noticed.
+        self.calls_before_outage = self.random.randrange(5) if self.random.random() < 0.05 else inf
+        self.outage = self.random.choice(["lost", "lost", "no reply"])
         self.made, self.standing = Counter(), Counter()
         self.sent_after_stopping = set()
         self._remembered_until, self._shows_from, self._barrier = {}, {}, {}
@@ -34,14 +39,18 @@ class Providers:
             if world.trouble(0.55)
             else "ok"
         )
+        error = self.random.choice([ERROR, NETWORK_ERROR])
+        self.calls_before_outage -= 1
+        if self.calls_before_outage < 0:
+            fate, error = self.outage, NETWORK_ERROR
         world.log(f"provider: {operation[1]} #{claim.number} {fate}")
         if fate == "reject" and not self._remembers(key):
             return REJECTED
         if fate in ("busy", "lost"):
-            return TRY_AGAIN if fate == "busy" else ERROR
+            return TRY_AGAIN if fate == "busy" else error
         delay = self.random.uniform(0, SETTLE) if fate == "slow" else 0
         self.land_after(delay, operation, claim, lag=self.random.uniform(0, SETTLE - delay))
-        return done if fate in ("ok", "reject") else ERROR
+        return done if fate in ("ok", "reject") else error
 
     def accept(self, operation, claim, done, reply):
         """Decides within the time given, and then calls a webhook that may be lost or doubled."""
@@ -67,7 +76,7 @@ class Providers:
         return answer
 
     def shows(self, operation, key):
-        return self._shows_from.get((operation, key), float("inf")) <= self.world.now
+        return self._shows_from.get((operation, key), inf) <= self.world.now
 
     def land_after(self, delay, operation, claim, lag=0, received_at=None):
         def land():

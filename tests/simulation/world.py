@@ -9,7 +9,7 @@ from random import Random
 from sagas import Refused
 from sagas.core import events
 from sagas.core.decide import decide, ending, held
-from sagas.core.events import Answer, Errand, Letter, Outcome
+from sagas.core.events import Answer, InternalMessage, MessageKind, Outcome
 from sagas.core.plan import PREPARE, handler_of, step_of
 from sagas.core.state import Attempt, Locking, Parent, Progress, RunState, Standing
 from tests.simulation import judge, operators
@@ -38,6 +38,7 @@ class World:
         self.now, self.steps, self.trace, self.history = 1000.0, 0, [], []
         self.plans, self.harshness = Plans(random), random.choice([0.3, 1, 1, 1.6])
         self.long_freezes, self.lookups_fail = random.random() < 0.5, random.random() < 0.04
+        self.freezes = random.choice([0.12, 0.12, 0.4])  # the share of calls that begin with one
         self.providers, self.troubled = Providers(self), True
         self.runs, self.versions, self.outbox, self.lock_queue = {}, {}, {}, {}
         self.actors, self.timers, self.numbers, self.answers = [], [], count(), {}
@@ -152,7 +153,7 @@ class World:
             del self.outbox[message.id]
         for message in effects.send:
             self.post(message, self.worker)
-        for letter in effects.letters:
+        for letter in effects.messages:
             self.post(letter, self.courier)
 
     def post(self, mail, program):
@@ -202,7 +203,9 @@ class World:
     def take(self, actor, message):
         actor.tokens += (token := f"t{next(self.numbers)}",)
         guarded = self.trait(message.saga, message.operation) == "guarded"
-        return events.Take(message.operation, message.lookup, message.number, token, LEASE, guarded)
+        return events.ClaimRequested(
+            message.operation, message.lookup, message.number, token, LEASE, guarded
+        )
 
     def trait(self, saga, operation):
         return self.plans.traits.get((saga, handler_of(operation)))
@@ -215,13 +218,18 @@ class World:
 
     def perform(self, actor, run, name, claim):
         is_attempt, with_it = isinstance(claim, Attempt), lambda run: None
-        if self.now >= claim.deadline or (is_attempt and claim.standing is not Standing.RUNNING):
+        stale = self.now >= claim.deadline or (
+            is_attempt and claim.standing is not Standing.RUNNING
+        )
+        if stale or self.trouble(0.05):  # a worker that shuts down hands its claims back too
             answer = Answer(Outcome.HANDED_BACK)
         else:
-            if self.trouble(0.12):
+            if self.trouble(self.freezes):
                 self.freeze(actor)
             yield
             answer, with_it = self.call(actor, run, name, claim)
+            if not is_attempt and self.trouble(0.3):  # its answer grows stale on the way
+                actor.frozen_until = max(actor.frozen_until, self.now + self.random.uniform(0, 100))
             if is_attempt and not actor.must_report and self.trouble(0.08):
                 self.log(f"killed: {actor.tokens}")
                 actor.tokens += ("none",)
@@ -230,7 +238,7 @@ class World:
         actor.tokens += (token := f"t{next(self.numbers)}",)
 
         def chained(run, now):
-            offer = events.Offer(token, LEASE, lambda _: token[-1] < "6")
+            offer = events.Offer(token, LEASE, "q" if token[-1] < "6" else "another")
             return decide(run, ending(name, claim, answer), now, offer)
 
         try:
@@ -298,14 +306,15 @@ class World:
         yield from self.commit(actor, run_id, tick)
 
     def courier(self, actor, letter):
-        if letter.errand is Errand.LOCKS:
+        if letter.kind is MessageKind.LOCKS:
             self.lock_queue[letter.run_id] = None
             if self.runs[letter.run_id].progress.locking is Locking.RELEASED:
                 del self.lock_queue[letter.run_id]
             for first in list(self.lock_queue)[:1]:
                 tenure = self.runs[first].progress.tenure
                 self.post(
-                    Letter(f"admit {first}", Errand.ADMIT, first, tenure=tenure), self.courier
+                    InternalMessage(f"admit {first}", MessageKind.ADMIT, first, tenure=tenure),
+                    self.courier,
                 )
         else:
             yield from self.apply(actor, letter.run_id, letter)

@@ -40,9 +40,16 @@ def test_a_missing_schema_names_the_command(make_cluster, database):
     assert cluster.start("plain").created
 
 
-def test_a_newer_schema_is_refused(make_cluster, database):
+def test_a_release_runs_on_a_newer_schema_until_that_says_otherwise(make_cluster, database):
     cluster = make_cluster(database, "folder")
+    worker = cluster.worker(pool="threads")
     cluster.sql("UPDATE sagas_version SET version_num = '9999'")
+    cluster.sql("ALTER TABLE sagas_runs ADD COLUMN added text")
+    assert not cluster.engine.migrate()
+    assert cluster.start("plain").wait(60).state == "completed"
+    cluster.sql("UPDATE sagas_compatibility SET oldest_revision = '9999'")
+    assert (worker.popen.wait(60), "too new for this release" in worker.output) == (0, True)
+    cluster.configure()
     for use in (lambda: cluster.start("plain"), cluster.engine.migrate):
         with pytest.raises(sagas.SchemaError, match="deploy the release that migrated it"):
             use()

@@ -2,14 +2,14 @@ import pytest
 from celery import Celery
 
 import sagas
-from sagas.runtime import installation
+from sagas.runtime import registry
 
 
 def installed(embedded=None, **config):
     app = Celery(set_as_current=False)
     sagas.install(app, embedded=embedded)
     app.config_from_object(config)  # after install: nothing is read until it is needed
-    return installation.current()
+    return registry.current()
 
 
 @pytest.mark.parametrize(

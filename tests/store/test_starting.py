@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from sqlalchemy import create_engine, event, text
@@ -7,7 +8,7 @@ from sqlalchemy.orm import Session
 import sagas
 from sagas.core.decide import decide
 from sagas.core.events import Cancel
-from sagas.store.commits import Change
+from sagas.store.changes import Change
 from sagas.store.tables import metadata
 from tests.support.waiting import until
 
@@ -25,7 +26,8 @@ def own_engine(cluster):
 
 
 def rows(cluster):
-    return sum(len(cluster.sql(f"SELECT * FROM {table}")) for table in metadata.tables)
+    written = metadata.tables.keys() - {"sagas_compatibility"}
+    return sum(len(cluster.sql(f"SELECT * FROM {table}")) for table in written)
 
 
 def test_one_order_started_from_many_threads_is_one_run(cluster):
@@ -128,14 +130,8 @@ def test_a_decision_on_an_old_version_or_a_wrong_clock_stores_nothing(cluster):
     seen, before = engine.load(run.id), rows(cluster)
     cancelled = decide(seen.run, Cancel(), seen.now)
     save = engine.store.commits.save
-    assert save([Change(*cancelled, seen.version - 1, seen.now)]) == {}
-    assert save([Change(*cancelled, seen.version, seen.now - 5, estimated=True)]) == {}
+    assert save(Change(replace(seen, version=seen.version - 1), *cancelled, seen.now)) is None
+    assert save(Change(seen, *cancelled, seen.now - 5, estimated=True)) is None
     assert (rows(cluster), run.status().state) == (before, "started")
-    assert list(save([Change(*cancelled, seen.version, seen.now)])) == [run.id]
-    assert (
-        cluster.sql("SELECT * FROM sagas_messages WHERE queue = 'celery'"),
-        run.status().state,
-    ) == (
-        [],
-        "failed",
-    )
+    assert save(Change(seen, *cancelled, seen.now))
+    assert (cluster.sql("SELECT * FROM sagas_work"), run.status().state) == ([], "failed")

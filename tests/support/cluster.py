@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from itertools import count
@@ -12,7 +13,7 @@ from cryptography.fernet import Fernet
 from sqlalchemy import text
 
 import sagas
-from sagas.runtime import installation
+from sagas.runtime import registry
 from tests.apps.orders import define_all
 from tests.support.processes import Process
 from tests.support.provider import Provider
@@ -54,7 +55,7 @@ class Cluster:
         self.app = Celery("tests", set_as_current=False)
         self.app.conf.update(self.config)
         sagas.install(self.app, embedded=self.folder / "embedded")
-        self.engine, self.sagas = installation.current(), define_all()
+        self.engine, self.sagas = registry.current(), define_all()
 
     def start(self, saga, order_id="o-1", **fields):
         return self.sagas[saga].start({"order_id": order_id, **fields})
@@ -120,6 +121,11 @@ class Cluster:
     def sql(self, statement):
         return self.engine.database.execute(text(statement), {})
 
+    def waiting(self):
+        """The ids of ready work, and of what the outbox has yet to pass on."""
+        rows = self.sql("SELECT id FROM sagas_work UNION ALL SELECT id FROM sagas_outbox")
+        return [id for (id,) in rows]
+
     def backlog(self, queue="celery"):
         with self.app.connection_for_write() as connection:
             bound = self.app.amqp.queues[queue](connection.default_channel)
@@ -138,7 +144,8 @@ class Cluster:
     def close(self):
         for process in self.processes:
             process.kill()
-            print(f"--- {process.log.name}\n{process.output[-6000:]}")
+            said = re.sub(r"(?m)^ +(\. |\x27)sagas\..*\n", "", process.output)
+            print(f"--- {process.log.name}\n{said[-6000:]}")
         self.provider.close()
         self.engine.database.close()
 

@@ -1,6 +1,8 @@
+from types import SimpleNamespace
+
 from sagas import Saga
-from sagas.runtime import in_place, tasks
-from sagas.runtime.host import STAMP, Host
+from sagas.runtime.celery import internals, tasks
+from sagas.runtime.celery.host import Host
 from tests.apps.orders import Order
 
 
@@ -22,13 +24,13 @@ class WorkerInProcess:
         monkeypatch.setattr(
             prepared, "run", lambda *given: self.statements.append(given) or run(*given)
         )
-        monkeypatch.setattr("sagas.runtime.pace.Pace.note", lambda *_: None)
+        monkeypatch.setattr("sagas.runtime.scheduler.Scheduler.duration", lambda *_: 0)
+        monkeypatch.setattr("sagas.runtime.executor.Executor.is_over", self._is_over)
         for limit in (
-            "runtime.batches.TOO_LONG",
-            "runtime.turns.TOO_LONG",
-            "runtime.turns.IN_PLACE_SECONDS",
-            "runtime.execution.IN_PLACE_SECONDS",
-            "store.commits.MAX_CLOCK_ERROR",
+            "runtime.executor.TOO_LONG",
+            "runtime.celery.tasks.PROMPT",
+            "runtime.scheduler.FRESH_FOR",
+            "store.changes.MAX_CLOCK_ERROR",
         ):
             monkeypatch.setattr(f"sagas.{limit}", 64)
 
@@ -37,12 +39,16 @@ class WorkerInProcess:
             queue = self.cluster.app.amqp.queues["celery"](connection.default_channel)
             while most and (message := queue.get(no_ack=True, accept=["json"])):
                 self.messages.append(message)
-                args, _, hidden = message.decode()
-                request = {**message.headers, **hidden, STAMP: self.host}
-                task = self.cluster.app.tasks[request["task"]]
-                in_place.tracer(task)(request["id"], args, {}, request)
+                request = SimpleNamespace(request_dict={**message.headers, "timelimit": None})
+                internals.stamp(request, self.host)
+                task = self.cluster.app.tasks[message.headers["task"]]
+                args = message.decode()[0]
+                internals.run_in_place(task, message.headers["id"], args, **request.request_dict)
                 most -= 1
 
     @property
-    def of_runs(self):
-        return [each for each in self.statements if "sagas_runs" in str(each[0])]
+    def commits(self):
+        return [each for each in self.statements if "UPDATE sagas_runs" in str(each[0])]
+
+    def _is_over(self, *_):
+        return self.host.stopping

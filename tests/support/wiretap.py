@@ -1,4 +1,4 @@
-"""A TCP relay in front of a broker, which keeps every byte that passes."""
+"""A TCP relay in front of a server, which keeps every byte that passes."""
 
 import re
 import socket
@@ -11,10 +11,11 @@ from socketserver import BaseRequestHandler, ThreadingTCPServer
 class Wiretap(ThreadingTCPServer):
     daemon_threads = True
 
-    def __init__(self, broker):
+    def __init__(self, server, url=None):
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.target, self.streams = broker.port, []
-        self.url = broker.url.replace(f":{broker.port}/", f":{self.server_address[1]}/")
+        self.target, self.streams = server.port, []
+        self.silenced = 0  # streams, from the first
+        self.url = (url or server.url).replace(f":{server.port}/", f":{self.server_address[1]}/")
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     @property
@@ -23,6 +24,10 @@ class Wiretap(ThreadingTCPServer):
         raw = b"".join(self.streams)
         bodies = map(b64decode, re.findall(rb'"body": "([A-Za-z0-9+/=]*)"', raw))
         return b"".join([raw, *bodies]).decode("latin-1")
+
+    def silence(self):
+        """The connections that are open stay open and pass nothing. New ones work."""
+        self.silenced = len(self.streams)
 
     def close(self):
         self.shutdown()
@@ -36,9 +41,11 @@ class _Relay(BaseRequestHandler):
             self.copy(self.request, broker)
 
     def copy(self, source, sink):
+        number = len(self.server.streams)
         self.server.streams.append(stream := bytearray())
         with suppress(OSError):
             while data := source.recv(65536):
                 stream += data
-                sink.sendall(data)
+                if number >= self.server.silenced:
+                    sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)

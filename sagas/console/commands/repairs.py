@@ -7,6 +7,7 @@ import click
 
 from sagas.api.run import Run
 from sagas.console import parsing, render
+from sagas.console.admin_service import UNFINISHED, AdminService, Verb
 from sagas.console.commands.shared import (
     answer,
     by_option,
@@ -15,10 +16,9 @@ from sagas.console.commands.shared import (
     failure,
     filtered,
     json_option,
-    open_desk,
+    open_service,
     reason_option,
 )
-from sagas.console.desk import UNFINISHED, Desk, Verb
 from sagas.console.views import Changed
 from sagas.core.errors import InvalidInput
 from sagas.core.state import State
@@ -52,15 +52,15 @@ def _one_or_many(verb: Verb, done: str, states: tuple[State, ...], about: str) -
         chooses = everything or where != Filter(saga=None if run is None else where.saga)
         if (run is None) != chooses:
             raise click.UsageError("give either RUN, or --all or options such as --saga and --step")
-        desk = open_desk(by)
+        service = open_service(by)
         if run is not None:
-            changed = desk.repair(verb, desk.find(run, where.saga), reason, dry_run)
-            _report(desk, f"Would be {done}" if dry_run else done.capitalize(), changed, dry_run)
+            changed = service.repair(verb, service.find(run, where.saga), reason, dry_run)
+            _report(service, f"Would be {done}" if dry_run else done.capitalize(), changed, dry_run)
             return
-        ids = desk.ids(replace(where, states=where.states or states))
+        ids = service.ids(replace(where, states=where.states or states))
         if ids and asks and not (yes or dry_run):
             confirm(f"{verb} {render.counted(len(ids))}")
-        each = desk.repair_each(verb, ids, reason, dry_run)
+        each = service.repair_each(verb, ids, reason, dry_run)
         with click.progressbar(
             each, len(ids), file=sys.stderr, hidden=not sys.stderr.isatty(), show_pos=True
         ) as bar:
@@ -112,13 +112,16 @@ def resolve(
     by: str | None,
 ) -> None:
     """Say what an operation really did, after checking with its provider."""
-    desk, value = open_desk(by), None if result is None else parsing.json_value(result, "--result")
-    found = desk.find(run)
+    service, value = (
+        open_service(by),
+        None if result is None else parsing.json_value(result, "--result"),
+    )
+    found = service.find(run)
     try:
-        changed = desk.resolve(found, operation, outcome, reason, value, new_key, attempt)
+        changed = service.resolve(found, operation, outcome, reason, value, new_key, attempt)
     except InvalidInput as error:
         raise InvalidInput(f"{error}. See --result, which takes JSON, and --new-key") from None
-    _report(desk, "Resolved", changed)
+    _report(service, "Resolved", changed)
 
 
 @click.command()
@@ -129,11 +132,11 @@ def resolve(
 @json_option
 def signal(run: str, name: str, value: str, by: str | None) -> None:
     """Send a run a signal, now or before it waits for it."""
-    desk = open_desk(by)
-    changed = desk.signal(desk.find(run), name, parsing.json_value(value, "the value"))
+    service = open_service(by)
+    changed = service.signal(service.find(run), name, parsing.json_value(value, "the value"))
     if not changed.changed:
         raise failure(f"nothing was sent: the run has already had {name}")
-    _report(desk, "Sent", changed)
+    _report(service, "Sent", changed)
 
 
 @click.command()
@@ -144,7 +147,7 @@ def signal(run: str, name: str, value: str, by: str | None) -> None:
 @json_option
 def pause(saga: str, operation: str, reason: str, by: str | None) -> None:
     """Hold an operation back in every run, during a provider's outage."""
-    open_desk(by).pause(saga, operation, reason)
+    open_service(by).pause(saga, operation, reason)
     answer({"saga": saga, "operation": operation, "paused": True}, f"Paused {operation} of {saga}.")
 
 
@@ -154,18 +157,18 @@ def pause(saga: str, operation: str, reason: str, by: str | None) -> None:
 @json_option
 def resume(saga: str, operation: str) -> None:
     """Let a paused operation go on."""
-    open_desk().resume(saga, operation)
+    open_service().resume(saga, operation)
     answer(
         {"saga": saga, "operation": operation, "paused": False}, f"Resumed {operation} of {saga}."
     )
 
 
-def _report(desk: Desk, done: str, changed: Changed, dry_run: bool = False) -> None:
+def _report(service: AdminService, done: str, changed: Changed, dry_run: bool = False) -> None:
     def text() -> None:
         click.echo(
             f"{done}. Run {changed.id} {'would then be' if dry_run else 'is now'} {changed.state}."
         )
         if changed.state is State.MANUAL_INTERVENTION and not dry_run:
-            render.ways_out(desk.view(Run(desk.engine, changed.id)))
+            render.ways_out(service.view(Run(service.engine, changed.id)))
 
     answer(changed, text)

@@ -6,17 +6,17 @@ import click
 
 from sagas.console import diagram as diagrams
 from sagas.console import parsing, render
+from sagas.console.admin_service import MAX_PAGE
 from sagas.console.commands.shared import (
     NOT_BLANK,
     answer,
     failure,
     filtered,
     json_option,
-    open_desk,
+    open_service,
     read_source,
     wants_json,
 )
-from sagas.console.desk import MAX_PAGE
 from sagas.core.errors import NotFound
 from sagas.core.state import State
 from sagas.store.queries import Filter
@@ -32,15 +32,15 @@ from sagas.store.queries import Filter
 @json_option
 def start(saga: str, source: str, wait: bool, timeout: float | None) -> None:
     """Start a run and print its id. The input is JSON: an argument, a file or stdin."""
-    desk = open_desk()
-    desk.saga(saga)
-    text = read_source(source, desk.engine.settings.storage.max_bytes)
-    run = desk.start(saga, parsing.json_value(text, "the input"))
+    service = open_service()
+    service.saga(saga)
+    text = read_source(source, service.engine.settings.storage.max_bytes)
+    run = service.start(saga, parsing.json_value(text, "the input"))
     if not wants_json():
         click.echo(run.id)
     if waits := wait or timeout is not None:
         run.wait(timeout)
-    view = desk.view(run)
+    view = service.view(run)
     answer(view, lambda: render.show(view) if waits else None)
     if not run.created:
         raise failure(f"nothing was started: this key already has that run ({view.state})")
@@ -58,12 +58,12 @@ def start(saga: str, source: str, wait: bool, timeout: float | None) -> None:
 @json_option
 def list_runs(where: Filter, group: bool, limit: int, before: str | None) -> None:
     """List runs, newest first."""
-    desk = open_desk()
+    service = open_service()
     if group:
-        groups = desk.groups(where)
+        groups = service.groups(where)
         answer(groups, lambda: render.groups(groups))
         return
-    page = desk.runs(where, limit, before)
+    page = service.runs(where, limit, before)
     answer(page, lambda: render.table(page.runs) if page.runs else click.echo("No runs.", err=True))
     if page.next and not wants_json():
         click.echo(f"There are more; add --before {page.next} to see them.", err=True)
@@ -76,8 +76,8 @@ def list_runs(where: Filter, group: bool, limit: int, before: str | None) -> Non
 @json_option
 def show(run: str, saga: str | None, payloads: bool) -> None:
     """Show a run's steps and timeline. RUN is a run id or a business key."""
-    desk = open_desk()
-    view = desk.view(desk.find(run, saga), payloads)
+    service = open_service()
+    view = service.view(service.find(run, saga), payloads)
     answer(view, lambda: render.show(view))
     if payloads and not wants_json():
         click.echo("\n" + json.dumps(view.payloads, indent=2))
@@ -88,16 +88,16 @@ def show(run: str, saga: str | None, payloads: bool) -> None:
 @json_option
 def diagram(name: str) -> None:
     """Draw a saga, or a run coloured by state, in Mermaid."""
-    desk = open_desk()
+    service = open_service()
     try:
-        desk.saga(name)
+        service.saga(name)
     except NotFound as no_saga:
         try:
-            chart = diagrams.of_run(desk.view(desk.find(name)))
+            chart = diagrams.of_run(service.view(service.find(name)))
         except NotFound as no_run:
             raise NotFound(f"{no_run}, and {no_saga}") from None
     else:
-        chart = diagrams.of_saga(desk, name)
+        chart = diagrams.of_saga(service, name)
     answer({"mermaid": chart}, chart)
 
 
@@ -107,7 +107,7 @@ def diagram(name: str) -> None:
 @json_option
 def subscribers(flow: str, remove: str | None) -> None:
     """List the subscribers that a new run of a flow gets."""
-    subscriptions = open_desk().engine.store.subscriptions
+    subscriptions = open_service().engine.store.subscriptions
     if remove is not None and not subscriptions.remove(flow, remove):
         raise NotFound(f"{flow} has no subscriber {remove!r}")
     found = [each for _, each in subscriptions.of(flow)]

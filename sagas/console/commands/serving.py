@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import click
 
-from sagas.console.commands.shared import NOT_BLANK, open_desk
+from sagas.console.commands.shared import NOT_BLANK, open_service
 
 PORT = 8555
 
@@ -21,7 +21,7 @@ def dev(concurrency: int, port: int | None) -> None:
     """Migrate, then run a worker, beat and the dashboard until Ctrl-C."""
     from sagas.console.dev import serve
 
-    sys.exit(serve(open_desk().engine, concurrency, [PORT, 0] if port is None else [port]))
+    sys.exit(serve(open_service().engine, concurrency, [PORT, 0] if port is None else [port]))
 
 
 @click.command()
@@ -37,7 +37,7 @@ def dashboard(port: int, host: str) -> None:
     """Serve the dashboard, the HTTP API, /metrics and /health."""
     from sagas.console.web.server import listen
 
-    engine = open_desk().engine
+    engine = open_service().engine
     engine.store  # noqa: B018  # a wrong schema is better heard of now
     server, address = listen(engine, host, [port])
     click.echo(f"Dashboard: {address}")

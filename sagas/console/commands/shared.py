@@ -14,11 +14,11 @@ from pydantic_core import to_jsonable_python
 from sqlalchemy.exc import DBAPIError
 
 from sagas.console import parsing, render
-from sagas.console.desk import Desk
+from sagas.console.admin_service import AdminService
 from sagas.core.errors import InvalidInput, SagaError
 from sagas.core.state import State
 from sagas.definition.limits import check_size
-from sagas.runtime import installation
+from sagas.runtime import registry
 from sagas.store.queries import Filter
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,7 +33,7 @@ class Commands(click.Group):
             raise failure(str(error)) from None
         except DBAPIError as error:
             cause = str(error.orig).strip().partition("\n")[0]
-            database = installation.current().database
+            database = registry.current().database
             raise failure(f"cannot use the database {database}: {cause}") from None
 
 
@@ -62,7 +62,7 @@ def confirm(action: str) -> None:
     raise failure("nothing was changed")
 
 
-def open_desk(by: str | None = None) -> Desk:
+def open_service(by: str | None = None) -> AdminService:
     """Imports the app only now, so that --help needs none."""
     group = click.get_current_context().parent
     assert group
@@ -77,10 +77,10 @@ def open_desk(by: str | None = None) -> Desk:
             raise failure(f"cannot load the Celery app {name}: {error}") from None
         program = f"sagas -A {name}"
     else:
-        app = installation.current().app
+        app = registry.current().app
     app.loader.import_default_modules()
-    installation.current().program = program
-    return Desk(by)
+    registry.current().program = program
+    return AdminService(by)
 
 
 def _remember_json(ctx: click.Context, _: object, value: bool) -> None:

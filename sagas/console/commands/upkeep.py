@@ -10,7 +10,7 @@ from sagas.console.commands.shared import (
     duration_option,
     failure,
     json_option,
-    open_desk,
+    open_service,
     reason_option,
 )
 from sagas.runtime import retention
@@ -20,8 +20,8 @@ from sagas.runtime import retention
 @json_option
 def migrate() -> None:
     """Create or upgrade the saga tables."""
-    engine = open_desk().engine
-    changed = engine.migrate()
+    engine = open_service().engine
+    changed = engine.migrate(lambda line: click.echo(line, err=True))
     answer(
         {"changed": changed},
         f"{'Migrated' if changed else 'Already up to date:'} {engine.database}",
@@ -31,16 +31,19 @@ def migrate() -> None:
 @click.command()
 @json_option
 def check() -> None:
-    """Before a deploy: exit non-zero if this code would strand runs, or the set-up is wrong."""
-    found = checkup.check(open_desk())
+    """Before a deploy: exit non-zero if this code would strand runs, or something is wrong."""
+    found = checkup.check(open_service())
     lines = [f"error: {each}" for each in found.errors] + [
         f"warning: {each}" for each in found.warnings
     ]
+    lines += [f"stalled: {each}" for each in found.stalls]
     swept = "never" if found.last_sweep_age is None else f"{found.last_sweep_age:.0f} s ago"
     lines.append(f"Runs in flight: {found.runs_in_flight:,}. Last sweep: {swept}.")
     answer(found, "\n".join(map(render.printable, lines)))
     if found.errors:
         raise failure("this code is not safe to deploy")
+    if found.is_stalled:
+        raise failure("work is due and does not move")
 
 
 @click.command()
@@ -51,7 +54,7 @@ def check() -> None:
 @json_option
 def prune(older_than: float | None, dry_run: bool) -> None:
     """Remove finished runs. Their keys stay taken."""
-    engine = open_desk().engine
+    engine = open_service().engine
     age = engine.settings.retention if older_than is None else older_than
     if age is None:
         raise click.UsageError("give --older-than, or set saga_retention")
@@ -70,9 +73,9 @@ def prune(older_than: float | None, dry_run: bool) -> None:
 @json_option
 def erase(run: str, reason: str, by: str | None) -> None:
     """Delete one finished run's input, results and history, for good."""
-    desk = open_desk(by)
-    found = desk.find(run)
-    found.erase(reason, desk.by)
+    service = open_service(by)
+    found = service.find(run)
+    found.erase(reason, service.by)
     answer({"id": found.id}, f"Erased run {found.id}. Its key stays taken.")
 
 
@@ -80,7 +83,7 @@ def erase(run: str, reason: str, by: str | None) -> None:
 @json_option
 def rekey() -> None:
     """Encrypt every stored secret again, under the first of saga_secret_keys."""
-    count = sum(retention.rekey(open_desk().engine))
+    count = sum(retention.rekey(open_service().engine))
     answer({"values": count}, f"Encrypted {count:,} values again.")
     if not count:
         raise failure("no stored value holds a secret")

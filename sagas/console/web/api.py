@@ -12,7 +12,7 @@ from werkzeug.wrappers import Response
 
 from sagas.console import parsing
 from sagas.console.views import Changed, Overview, Page, RunView
-from sagas.console.web.visit import Visit
+from sagas.console.web.request_context import RequestContext
 from sagas.core.errors import Conflict, InvalidInput
 from sagas.core.state import State
 from sagas.definition.codec import Codec
@@ -92,14 +92,14 @@ class Endpoint:
     def hints(self) -> dict[str, Any]:
         return get_type_hints(self.function)
 
-    def __call__(self, visit: Visit, **arguments: Any) -> Response:
+    def __call__(self, context: RequestContext, **arguments: Any) -> Response:
         if model := self.hints.get("body"):
             try:
-                data = parsing.json_value(visit.request.get_data() or "{}", "the body")
+                data = parsing.json_value(context.request.get_data() or "{}", "the body")
             except InvalidInput as error:
                 raise BadRequest(str(error)) from None
             arguments["body"] = _codec(model).parse(data)
-        result = self.function(visit, **arguments)
+        result = self.function(context, **arguments)
         return as_json(result, 201 if isinstance(result, Started) and result.created else 200)
 
 
@@ -124,101 +124,103 @@ def _endpoint(method: str, path: str, *query: str) -> Callable[[F], F]:
 
 
 @_endpoint("GET", "/runs", *FILTERS, "limit", "before")
-def list_runs(visit: Visit) -> Page:
+def list_runs(context: RequestContext) -> Page:
     """Lists runs, newest first."""
-    given = visit.request.args
+    given = context.request.args
     limit = given.get("limit", type=int) if "limit" in given else 50
     if not limit or not 1 <= limit <= MAX_PAGE:
         raise InvalidInput(f"limit must be from 1 to {MAX_PAGE}")
     before = parsing.not_blank(given["before"], "before") if "before" in given else None
-    return visit.desk().runs(visit.filter(), limit, before)
+    return context.service().runs(context.filter(), limit, before)
 
 
 @_endpoint("POST", "/runs")
-def start_run(visit: Visit, body: Start) -> Started:
+def start_run(context: RequestContext, body: Start) -> Started:
     """Starts a run (201), or returns the one that has this key and input (200)."""
-    run = visit.desk().start(body.saga, body.input)
+    run = context.service().start(body.saga, body.input)
     return Started(run.id, run.created, run.status().state)
 
 
 @_endpoint("GET", "/runs/<run>", "payloads")
-def get_run(visit: Visit, run: str) -> RunView:
+def get_run(context: RequestContext, run: str) -> RunView:
     """Shows a run, by id or business key. Payloads need the right to repair."""
-    payloads, desk = visit.wants_payloads(), visit.desk()
-    return desk.view(desk.find(run), payloads)
+    payloads, service = context.wants_payloads(), context.service()
+    return service.view(service.find(run), payloads)
 
 
 @_endpoint("POST", "/runs/<run>/retry")
-def retry_run(visit: Visit, run: str, body: Repair) -> Changed:
+def retry_run(context: RequestContext, run: str, body: Repair) -> Changed:
     """Gives a parked run fresh attempts."""
-    desk = visit.desk(body.by)
-    return desk.repair("retry", desk.find(run), body.reason)
+    service = context.service(body.by)
+    return service.repair("retry", service.find(run), body.reason)
 
 
 @_endpoint("POST", "/runs/<run>/cancel")
-def cancel_run(visit: Visit, run: str, body: Repair) -> Changed:
+def cancel_run(context: RequestContext, run: str, body: Repair) -> Changed:
     """Unwinds a run that has not reached its pivot."""
-    desk = visit.desk(body.by)
-    return desk.repair("cancel", desk.find(run), body.reason)
+    service = context.service(body.by)
+    return service.repair("cancel", service.find(run), body.reason)
 
 
 @_endpoint("POST", "/runs/<run>/resolve")
-def resolve_operation(visit: Visit, run: str, body: Resolution) -> Changed:
+def resolve_operation(context: RequestContext, run: str, body: Resolution) -> Changed:
     """Says what an operation really did."""
     said = (body.operation, body.outcome, body.reason, body.result, body.new_key, body.attempt)
-    desk = visit.desk(body.by)
-    return desk.resolve(desk.find(run), *said)
+    service = context.service(body.by)
+    return service.resolve(service.find(run), *said)
 
 
 @_endpoint("POST", "/runs/<run>/erase")
-def erase_run(visit: Visit, run: str, body: Repair) -> Acknowledged:
+def erase_run(context: RequestContext, run: str, body: Repair) -> Acknowledged:
     """Deletes a finished run's input, results and history."""
-    desk = visit.desk(body.by)
-    desk.find(run).erase(body.reason, desk.by)
+    service = context.service(body.by)
+    service.find(run).erase(body.reason, service.by)
     return Acknowledged()
 
 
 @_endpoint("POST", "/runs/<run>/signals/<name>")
-def send_signal(visit: Visit, run: str, name: str, body: Signal) -> Changed:
+def send_signal(context: RequestContext, run: str, name: str, body: Signal) -> Changed:
     """Sends a signal. A repeat changes nothing."""
-    desk = visit.desk(body.by)
-    found = desk.find(run)
+    service = context.service(body.by)
+    found = service.find(run)
     # Once a server or a proxy has decoded its slashes, this path can be read in two ways.
     is_verb = any(each.path == f"/api/runs/<run>/{name}" for each in ENDPOINTS)
-    if is_verb and found.id != run and desk.with_key(f"{run}/signals"):
+    if is_verb and found.id != run and service.with_key(f"{run}/signals"):
         raise Conflict(f"this could also mean {name} for the key '{run}/signals'; give a run's id")
-    return desk.signal(found, name, body.value)
+    return service.signal(found, name, body.value)
 
 
 @_endpoint("POST", "/replies")
-def reply(visit: Visit, body: Reply) -> Acknowledged:
+def reply(context: RequestContext, body: Reply) -> Acknowledged:
     """Answers for the operation that has this idempotency key. A repeat changes nothing."""
     return Acknowledged(
-        visit.desk().reply(body.key, body.outcome, body.result, body.reason, body.id)
+        context.service().reply(body.key, body.outcome, body.result, body.reason, body.id)
     )
 
 
 @_endpoint("GET", "/groups", *FILTERS)
-def group_runs(visit: Visit) -> list[Group]:
+def group_runs(context: RequestContext) -> list[Group]:
     """Counts runs by step and error."""
-    return visit.desk().groups(visit.filter())
+    return context.service().groups(context.filter())
 
 
 @_endpoint("GET", "/overview")
-def get_overview(visit: Visit) -> Overview:
+def get_overview(context: RequestContext) -> Overview:
     """Counts runs by state, and says how the engine is doing."""
-    return visit.desk().overview()
+    return context.service().overview()
 
 
 @_endpoint("POST", "/sagas/<saga>/operations/<operation>/pause")
-def pause_operation(visit: Visit, saga: str, operation: str, body: Repair) -> Acknowledged:
+def pause_operation(
+    context: RequestContext, saga: str, operation: str, body: Repair
+) -> Acknowledged:
     """Holds an operation back in every run."""
-    visit.desk(body.by).pause(saga, operation, body.reason)
+    context.service(body.by).pause(saga, operation, body.reason)
     return Acknowledged()
 
 
 @_endpoint("POST", "/sagas/<saga>/operations/<operation>/resume")
-def resume_operation(visit: Visit, saga: str, operation: str) -> Acknowledged:
+def resume_operation(context: RequestContext, saga: str, operation: str) -> Acknowledged:
     """Lets a paused operation go on."""
-    visit.desk().resume(saga, operation)
+    context.service().resume(saga, operation)
     return Acknowledged()

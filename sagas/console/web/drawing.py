@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from sagas.api.status import OperationStatus
-from sagas.console.desk import Desk
+from sagas.console.admin_service import AdminService
 from sagas.console.views import Attempt, RunView
 from sagas.core.state import RESTING, State
 
@@ -85,11 +85,11 @@ class Chart:
     ]  # minute, state, per cent from the top and high, title
 
 
-def throughput(desk: Desk, now: datetime) -> Chart:
+def throughput(service: AdminService, now: datetime) -> Chart:
     since = (now.timestamp() // 60 - MINUTES + 1) * 60
     counts: Counter[tuple[int, State]] = Counter()
     totals: Counter[int] = Counter()
-    for minute, state, count in desk.engine.store.queries.started(desk.execute, since, 60):
+    for minute, state, count in service.engine.store.queries.started(service.execute, since, 60):
         counts[minute, state if state in RESTING else State.PENDING] += count
         totals[minute] += count
     peak, blocks = max(totals.values(), default=0), []

@@ -12,7 +12,7 @@ from werkzeug.wrappers import Response
 from sagas.api.run import Run
 from sagas.console import actions, render
 from sagas.console.web import drawing
-from sagas.console.web.visit import Visit
+from sagas.console.web.request_context import RequestContext
 from sagas.core.errors import InvalidInput, Refused
 from sagas.core.state import State
 from sagas.store.queries import Filter
@@ -54,33 +54,33 @@ _templates.filters |= {
 }
 
 
-def page(visit: Visit, name: str, status: int = 200, **values: Any) -> Response:
+def page(context: RequestContext, name: str, status: int = 200, **values: Any) -> Response:
     html = _templates.get_template(f"{name}.html").render(
-        visit=visit, base=visit.base, page=name, **values
+        context=context, base=context.base, page=name, **values
     )
     return Response(html.encode(errors="replace"), status, mimetype="text/html")
 
 
-def overview(visit: Visit) -> Response:
-    desk, parked = visit.desk(), Filter(states=(State.MANUAL_INTERVENTION,))
-    found = desk.overview()
+def overview(context: RequestContext) -> Response:
+    service, parked = context.service(), Filter(states=(State.MANUAL_INTERVENTION,))
+    found = service.overview()
     return page(
-        visit,
+        context,
         "overview",
         overview=found,
         now=found.now,
-        parked=desk.runs(parked, 8),
-        groups=desk.groups(parked),
-        chart=drawing.throughput(desk, found.now),
+        parked=service.runs(parked, 8),
+        groups=service.groups(parked),
+        chart=drawing.throughput(service, found.now),
     )
 
 
-def runs(visit: Visit) -> Response:
-    desk, given = visit.desk(), visit.request.args
-    found = desk.runs(visit.filter(from_form=True), PAGE, given.get("before"))
-    sagas = sorted({*desk.engine.sagas, given.get("saga", "")} - {""})
+def runs(context: RequestContext) -> Response:
+    service, given = context.service(), context.request.args
+    found = service.runs(context.filter(from_form=True), PAGE, given.get("before"))
+    sagas = sorted({*service.engine.sagas, given.get("saga", "")} - {""})
     return page(
-        visit,
+        context,
         "runs",
         found=found,
         given=given.to_dict(),
@@ -90,33 +90,33 @@ def runs(visit: Visit) -> Response:
     )
 
 
-def show_run(visit: Visit, run: str) -> Response:
-    return _run_page(visit, visit.desk().find(run))
+def show_run(context: RequestContext, run: str) -> Response:
+    return _run_page(context, context.service().find(run))
 
 
-def repair_run(visit: Visit, run: str) -> Response:
-    form, found = visit.request.form, visit.desk().find(run)
+def repair_run(context: RequestContext, run: str) -> Response:
+    form, found = context.request.form, context.service().find(run)
     try:
-        actions.perform(visit.desk(form.get("by", "").strip()), found, form)
+        actions.perform(context.service(form.get("by", "").strip()), found, form)
     except (Refused, InvalidInput) as error:
-        return _run_page(visit, found, str(error))
-    return redirect(f"{visit.base}/runs/{found.id}", 303)
+        return _run_page(context, found, str(error))
+    return redirect(f"{context.base}/runs/{found.id}", 303)
 
 
-def _run_page(visit: Visit, run: Run, refusal: str | None = None) -> Response:
-    desk = visit.desk()
-    view = desk.view(run, visit.wants_payloads())
+def _run_page(context: RequestContext, run: Run, refusal: str | None = None) -> Response:
+    service = context.service()
+    view = service.view(run, context.wants_payloads())
     return page(
-        visit,
+        context,
         "run",
         409 if refusal else 200,
         run=view,
         refusal=refusal,
-        actions=actions.offered(view) if visit.may_repair else [],
+        actions=actions.offered(view) if context.may_repair else [],
         operations=list(render.listed_operations(view)),
         graph=drawing.graph(view),
         node=(drawing.WIDTH, drawing.HEIGHT),
         axis=drawing.axis(view, datetime.now(UTC)),
         history=view.history[-MAX_HISTORY:],
-        flower=desk.engine.settings.flower_url,
+        flower=service.engine.settings.flower_url,
     )

@@ -12,6 +12,7 @@ from sagas.console.web.access import Tokens
 from sagas.console.web.site import Site
 from sagas.core.errors import ConfigurationError
 from sagas.runtime.engine import Engine
+from sagas.runtime.framework import framework_of
 
 
 class _Handler(WSGIRequestHandler):
@@ -29,7 +30,7 @@ def listen(engine: Engine, host: str, ports: Sequence[int]) -> tuple[BaseWSGISer
 
     def application(environ: Any, start_response: Any) -> Iterable[bytes]:
         path = environ["PATH_INFO"].encode("latin-1").decode(errors="replace")
-        with engine.framework.around_request():
+        with framework_of(engine).around_request():
             return site.respond(environ, "", path)(environ, start_response)
 
     for port in ports:

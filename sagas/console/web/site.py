@@ -11,11 +11,11 @@ from werkzeug.wrappers import Request, Response
 from sagas.console.views import Health
 from sagas.console.web import api, openapi, pages, routing
 from sagas.console.web.access import CSRF, SESSION, Access, Tokens, check_not_forged, session_of
-from sagas.console.web.visit import Visit
+from sagas.console.web.request_context import RequestContext
 from sagas.core import errors
-from sagas.runtime import installation
+from sagas.runtime import registry
 from sagas.runtime.logs import log_error
-from sagas.store.database import UNAVAILABLE
+from sagas.store.failures import UNAVAILABLE
 
 _STATUS = {
     errors.NotFound: 404,
@@ -50,7 +50,11 @@ class Site:
             ("GET", f"/static/<any({', '.join(map(repr, _STATIC))}):name>", _static),
             ("GET", "/health", _health),
             ("GET", "/metrics", _metrics),
-            ("GET", "/api/openapi.json", lambda visit: api.as_json(openapi.document(visit.base))),
+            (
+                "GET",
+                "/api/openapi.json",
+                lambda context: api.as_json(openapi.document(context.base)),
+            ),
             *((each.method, each.path, each) for each in api.ENDPOINTS),
         ]
         self._router = routing.Router(routes)
@@ -60,45 +64,44 @@ class Site:
     ) -> Response:
         request = Request(environ, populate_request=False)
         csrf = request.cookies.get(CSRF) or token_hex(16)
-        visit = Visit(request, base, None, csrf)
+        context = RequestContext(request, base, None, csrf)
         try:
             # A value's limit is checked apart; this allows for escapes and what goes around it.
-            request.max_content_length = (
-                2 * installation.current().settings.storage.max_bytes + 65536
-            )
+            request.max_content_length = 2 * registry.current().settings.storage.max_bytes + 65536
             view, arguments = self._router.match(environ, path)
-            visit = Visit(request, base, self._access(request, user), csrf)
+            context = RequestContext(request, base, self._access(request, user), csrf)
             if self._own_tokens and view is pages.overview and "token" in request.args:
                 view = self._log_in
             if view not in self._open:
-                _authorise(visit)
-            response: Response = view(visit, **arguments)
+                _authorise(context)
+            response: Response = view(context, **arguments)
         except Exception as error:
-            response = self._failure(visit, path, error)
+            response = self._failure(context, path, error)
         if CSRF not in request.cookies and response.mimetype == "text/html":
-            _set_cookie(response, visit, CSRF, csrf)
+            _set_cookie(response, context, CSRF, csrf)
         response.headers.update(_HEADERS)
         return response
 
     def _access(self, request: Request, user: Access | None) -> Access | None:
-        settings = installation.current().settings
+        settings = registry.current().settings
         tokens = self._own_tokens or Tokens(settings.token, settings.read_token)
         if (bearer := _bearer(request)) is not None:
             return tokens.access(bearer)
         return tokens.session_access(request.cookies.get(SESSION, "")) if self._own_tokens else user
 
-    def _log_in(self, visit: Visit) -> Response:
-        token = visit.request.values.get("token", "").strip()
+    def _log_in(self, context: RequestContext) -> Response:
+        token = context.request.values.get("token", "").strip()
         if not (self._own_tokens and self._own_tokens.access(token)):
             raise Unauthorized("that is not the token")
-        after = visit.request.form.get("next", "")
+        after = context.request.form.get("next", "")
         response = redirect(
-            visit.base + (after if after.startswith("/runs") and after.isprintable() else "/"), 303
+            context.base + (after if after.startswith("/runs") and after.isprintable() else "/"),
+            303,
         )
-        _set_cookie(response, visit, SESSION, session_of(token))
+        _set_cookie(response, context, SESSION, session_of(token))
         return response
 
-    def _failure(self, visit: Visit, path: str, error: Exception) -> Response:
+    def _failure(self, context: RequestContext, path: str, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             status, message = error.code or 500, error.description or error.name
         elif isinstance(error, errors.SagaError):
@@ -111,26 +114,26 @@ class Site:
         if path.startswith(("/api", "/metrics", "/health")):
             response = api.as_json(api.Problem(type(error).__name__, message), status)
         elif status == 401 and self._own_tokens:
-            tried = "token" in visit.request.values
-            after = routing.encoded(visit.request.environ, path)
+            tried = "token" in context.request.values
+            after = routing.encoded(context.request.environ, path)
             response = pages.page(
-                visit, "login", status, message=message if tried else None, next=after
+                context, "login", status, message=message if tried else None, next=after
             )
         else:
-            response = pages.page(visit, "error", status, message=message)
+            response = pages.page(context, "error", status, message=message)
         if status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
 
 
-def _authorise(visit: Visit) -> None:
-    if visit.access is None:
+def _authorise(context: RequestContext) -> None:
+    if context.access is None:
         raise Unauthorized("log in, or send the header Authorization: Bearer <token>")
-    if visit.request.method == "POST":
-        if not visit.may_repair:
+    if context.request.method == "POST":
+        if not context.may_repair:
             raise Forbidden("you may read, but not change anything")
-        if _bearer(visit.request) is None:
-            check_not_forged(visit.request)
+        if _bearer(context.request) is None:
+            check_not_forged(context.request)
 
 
 def _bearer(request: Request) -> str | None:
@@ -138,28 +141,30 @@ def _bearer(request: Request) -> str | None:
     return token.strip() if kind.lower() == "bearer" else None
 
 
-def _set_cookie(response: Response, visit: Visit, name: str, value: str) -> None:
+def _set_cookie(response: Response, context: RequestContext, name: str, value: str) -> None:
     # Lax, so that a link in an alert opens the run. Changes are guarded apart.
-    secure = visit.request.is_secure or visit.request.headers.get("X-Forwarded-Proto") == "https"
+    secure = (
+        context.request.is_secure or context.request.headers.get("X-Forwarded-Proto") == "https"
+    )
     response.set_cookie(
-        name, value, path=visit.base or "/", httponly=True, samesite="Lax", secure=secure
+        name, value, path=context.base or "/", httponly=True, samesite="Lax", secure=secure
     )
 
 
-def _static(visit: Visit, name: str) -> Response:
+def _static(context: RequestContext, name: str) -> Response:
     return Response((files(__package__) / "static" / name).read_bytes(), mimetype=_STATIC[name])
 
 
-def _health(visit: Visit) -> Response:
-    """Open to all, so it says nothing of the runs or of what is wrong."""
+def _health(context: RequestContext) -> Response:
+    """Open to all, so it names queues and tasks, and no run."""
     try:
-        health = visit.desk().health()
+        health = context.service().health()
     except Exception:  # a framework has errors of its own for a database that is down
         health = Health(False, None)
     return api.as_json(health, 200 if health.ok else 503)
 
 
-def _metrics(visit: Visit) -> Response:
+def _metrics(context: RequestContext) -> Response:
     try:
         from sagas.console.metrics import exposition
     except ImportError:
@@ -167,5 +172,5 @@ def _metrics(visit: Visit) -> Response:
             "metrics need prometheus-client, which the `prometheus` extra installs"
         ) from None
     return Response(
-        exposition(visit.desk()), content_type="text/plain; version=0.0.4; charset=utf-8"
+        exposition(context.service()), content_type="text/plain; version=0.0.4; charset=utf-8"
     )

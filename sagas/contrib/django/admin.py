@@ -12,7 +12,7 @@ from django.template.response import TemplateResponse
 
 from sagas.api.run import get
 from sagas.console import actions, render
-from sagas.console.desk import Desk, Verb
+from sagas.console.admin_service import AdminService, Verb
 from sagas.contrib.django import selection
 from sagas.contrib.django.connections import saga_alias
 from sagas.contrib.django.models import Run, may_repair, may_view
@@ -54,19 +54,19 @@ class RunAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         repairs = may_repair(request.user)
         if not self.has_view_permission(request) or (request.method == "POST" and not repairs):
             raise PermissionDenied
-        desk = Desk(request.user.get_username())
+        service = AdminService(request.user.get_username())
         try:
             run = get(object_id)
         except NotFound as error:
             raise Http404(str(error)) from None
         if request.method == "POST":
             try:
-                actions.perform(desk, run, request.POST.dict())
+                actions.perform(service, run, request.POST.dict())
                 messages.success(request, f"The run is now {run.status().state}.")
             except (Refused, InvalidInput, NotFound) as error:
                 messages.error(request, f"Nothing was changed: {error}")
             return HttpResponseRedirect(request.path)
-        view = desk.view(run)
+        view = service.view(run)
         operations = [(each, render.remark(each)) for each in render.listed_operations(view)]
         offered = actions.offered(view) if repairs else []
         return self._page(
@@ -96,7 +96,7 @@ class RunAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         # "Select all" is a filter, and what it matches now may be more than anyone was shown.
         if not reason or (not token and form.get("select_across", "0") != "0"):
             return self._confirmation(verb, request, ids)
-        results = list(Desk(request.user.get_username()).repair_each(verb, ids, reason))
+        results = list(AdminService(request.user.get_username()).repair_each(verb, ids, reason))
         refused = [each for each in results if each.refused]
         messages.info(
             request, f"{len(results) - len(refused):,} of {len(results):,} runs were changed."

@@ -2,7 +2,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from celery import Celery, _state
+from celery import Celery
 from django.apps import AppConfig
 from django.conf import settings
 from django.core import checks
@@ -12,7 +12,9 @@ from django.utils.module_loading import autodiscover_modules, module_has_submodu
 from sagas.contrib.django import schema
 from sagas.contrib.django.checks import check_sagas
 from sagas.contrib.django.framework import Django
-from sagas.runtime import installation
+from sagas.runtime import registry
+from sagas.runtime.celery.installation import install
+from sagas.runtime.celery.internals import app_made_so_far
 
 
 class SagasConfig(AppConfig):
@@ -20,8 +22,8 @@ class SagasConfig(AppConfig):
     label = "sagas"
 
     def ready(self) -> None:
-        if not installation.use_framework(Django()) and (app := _project_celery()):
-            installation.install(app)
+        if not registry.use_framework(Django()) and (app := _project_celery()):
+            install(app)
         checks.register(check_sagas, "sagas")
         post_migrate.connect(schema.after_migrate_or_flush, sender=self)
         autodiscover_modules("sagas")
@@ -29,8 +31,7 @@ class SagasConfig(AppConfig):
 
 def _project_celery() -> Any:
     """The app that the project has made by now, or else the one in its `celery.py`."""
-    made = _state._tls.current_app or _state.default_app  # `current_app` would make one up
-    if made is not None and made.main != "default":
+    if made := app_made_so_far():
         return made
     with suppress(AttributeError):  # settings that were configured by hand have no module
         package = import_module(settings.SETTINGS_MODULE.partition(".")[0])

@@ -8,13 +8,13 @@ from django.db import connections
 
 from sagas.contrib.django.connections import saga_alias, url_of
 from sagas.core.errors import SagaError
-from sagas.runtime import installation
+from sagas.runtime import registry
 from sagas.runtime.engine import Engine
 
 
 def check_sagas(**_: Any) -> list[checks.CheckMessage]:
     try:
-        engine = installation.current()
+        engine = registry.current()
     except SagaError:
         hint = "Import it in the project's __init__.py, or call sagas.install(app)."
         return [checks.Error("No Celery app was found for sagas.", hint, id="sagas.E001")]

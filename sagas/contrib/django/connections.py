@@ -3,25 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl
-from weakref import WeakKeyDictionary
 
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 from sqlalchemy import URL
-from sqlalchemy.dialects import sqlite
-from sqlalchemy.dialects.postgresql import psycopg
 
 from sagas.core.errors import ConfigurationError
 from sagas.store.connecting import DRIVER_BEHAVIOUR
 from sagas.store.database import Execute
+from sagas.store.dialects import DIALECTS, compiled
 from sagas.store.durability import durably
 
 ALIAS_SETTING = "SAGAS_DATABASE"
-_DIALECTS: dict[str, Any] = {"postgresql": psycopg.dialect, "sqlite": sqlite.dialect}
 # Django's own options, which libpq would refuse.
 _NOT_FOR_LIBPQ = {"pool", "server_side_binding", "assume_role", *DRIVER_BEHAVIOUR}
-
-_compiled: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def saga_alias() -> str:
@@ -34,7 +29,7 @@ def saga_alias() -> str:
 def url_of(alias: str) -> str:
     vendor, config = connections[alias].vendor, connections.settings[alias]
     name = str(config["NAME"])
-    if vendor not in _DIALECTS or name == ":memory:":
+    if vendor not in DIALECTS or name == ":memory:":
         raise ConfigurationError(
             f"DATABASES[{alias!r}] cannot hold sagas, which need PostgreSQL or a SQLite file; "
             f"name another database in {ALIAS_SETTING}"
@@ -70,17 +65,7 @@ def executing(alias: str, schema: str | None = None) -> Execute:
 
     def execute(statement: Any, values: Mapping[str, Any]) -> Sequence[Any]:
         connection = connections[alias]
-        known = _compiled.setdefault(statement, {})
-        if (key := (connection.vendor, schema)) not in known:
-            dialect = _DIALECTS[connection.vendor](paramstyle="pyformat")
-            compiled = statement.compile(
-                dialect=dialect,
-                schema_translate_map={None: schema} if schema else None,
-                render_schema_translate=bool(schema),
-            )
-            defaults = {name: bind.value for bind, name in compiled.bind_names.items()}
-            known[key] = compiled.string, defaults
-        sql, defaults = known[key]
+        sql, defaults = compiled(statement, connection.vendor, "pyformat", schema)
         with connection.cursor() as cursor:
             cursor.execute(sql, {name: values.get(name, each) for name, each in defaults.items()})
             return cursor.fetchall() if cursor.description else ()

@@ -13,9 +13,9 @@ from sagas.contrib.django.confinement import watch_open_connections
 from sagas.contrib.django.connections import ALIAS_SETTING, executing, saga_alias, url_of
 from sagas.core.errors import ConfigurationError
 from sagas.runtime.confinement import atomic_connection
-from sagas.runtime.engine import Engine
+from sagas.runtime.engine import Committed, Engine
 from sagas.runtime.framework import Atomic, Framework
-from sagas.runtime.links import Committed, Link
+from sagas.runtime.unit_of_work import UnitOfWork
 from sagas.store.connecting import Connecting, same_address
 from sagas.store.database import Database, Execute
 from sagas.store.durability import sync_fully
@@ -57,20 +57,20 @@ class Django(Framework):
             return f"manage.py sagas {words}"
         return migrate_command()
 
-    def link(self, engine: Engine) -> Link:
-        link, database = _DjangoLink(engine, saga_alias()), engine.database
+    def unit(self, engine: Engine) -> UnitOfWork:
+        unit, database = _DjangoUnitOfWork(engine, saga_alias()), engine.database
         if self._checked is not database:
-            connection = connections[link.alias]
+            connection = connections[unit.alias]
             connection.ensure_connection()  # where a test runner forbids the database, it says so
             engine.check_schema()
             if engine.settings.database_url and not self.under_test:
-                if not database.is_same(connection.vendor, link.execute):
+                if not database.is_same(connection.vendor, unit.execute):
                     raise database.not_same()
             self._checked = database
-        return link
+        return unit
 
-    def link_for_start(self, engine: Engine) -> Link:
-        link, alias = self.link(engine), saga_alias()
+    def unit_for_start(self, engine: Engine) -> UnitOfWork:
+        unit, alias = self.unit(engine), saga_alias()
         ours, default = connections[alias], connections[DEFAULT_DB_ALIAS]
         commits_first = transactions.began(default) < transactions.began(ours)
         if commits_first and atomic_connection() is not ours:  # which lets `default` only read
@@ -79,7 +79,7 @@ class Django(Framework):
                 "rollback would not undo the start; start the run once that has committed, as in "
                 f"transaction.on_commit, or make atomic(using={alias!r}) the outermost block"
             )
-        return link
+        return unit
 
     def in_thread(self, call: Callable[[], T]) -> Awaitable[T]:
         return sync_to_async(call)()
@@ -104,9 +104,11 @@ class Django(Framework):
         return super().finish(on_fresh_connections())
 
     @contextmanager
-    def atomic(self, engine: Engine) -> Iterator[Atomic]:
-        with self.link(engine).writing(several=True):
-            yield atomic_on(saga_alias(), engine.database.schema)
+    def atomic(self, engine: Engine, seconds: float) -> Iterator[Atomic]:
+        with self.unit(engine).writing(several=True):
+            atomic = atomic_on(saga_alias(), engine.database.schema)
+            engine.database.limit_idling(atomic.execute, seconds)
+            yield atomic
 
     def finish_in_test(self, awaitable: Awaitable[T]) -> T:
         return cast(T, _finish_in_this_transaction(awaitable))
@@ -123,7 +125,7 @@ class Django(Framework):
             yield atomic_on(saga_alias())
 
 
-class _DjangoLink(Link):
+class _DjangoUnitOfWork(UnitOfWork):
     def __init__(self, engine: Engine, alias: str) -> None:
         super().__init__(engine)
         self.alias = alias
@@ -166,13 +168,13 @@ class _DjangoLink(Link):
 
 
 class _Announcement(transactions.Written):
-    def __init__(self, link: Link, committed: Sequence[Committed]) -> None:
-        self._link, self._committed = link, committed
-        self.run_ids = {each.run.id for each in committed}
+    def __init__(self, unit: UnitOfWork, committed: Sequence[Committed]) -> None:
+        self._unit, self._committed = unit, committed
+        self.run_ids = {each.after.run.id for each in committed}
 
     def __call__(self) -> None:
         with suppress(Error):  # the commit stands, and the sweeper sends what this did not
-            self._link.engine.announce(self._committed, self._link.execute)
+            self._unit.engine.announce(self._committed)
 
 
 def migrate_command() -> str:

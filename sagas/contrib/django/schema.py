@@ -1,5 +1,6 @@
 """`manage.py migrate` runs the same Alembic migrations as `sagas migrate`."""
 
+import sys
 from contextlib import closing, suppress
 from typing import Any
 
@@ -8,9 +9,8 @@ from django.db.migrations.loader import MigrationLoader
 from sqlalchemy import delete
 
 from sagas.contrib.django.connections import executing, saga_alias, url_of
-from sagas.contrib.django.framework import migrate_command
 from sagas.core.errors import ConfigurationError
-from sagas.runtime import installation
+from sagas.runtime import registry
 from sagas.store import schema
 from sagas.store.database import Database
 from sagas.store.tables import metadata
@@ -42,10 +42,12 @@ def _upgrade(alias: str, only_if_missing: bool = False) -> None:
     if alias == saga_alias():
         with closing(Database(url_of(alias))) as database:
             if not (only_if_missing and schema.exists(database)):
-                schema.migrate(database, migrate_command())
+                schema.migrate(
+                    database, lambda line: print(f"\n    {line}", end="", file=sys.stderr)
+                )
 
 
 def _under_test() -> bool:
     with suppress(ConfigurationError):
-        return installation.installed().framework.under_test
+        return registry.installed().framework.under_test
     return False

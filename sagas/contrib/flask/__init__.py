@@ -11,7 +11,8 @@ from sagas.console.web.access import Access
 from sagas.contrib.flask import lasting
 from sagas.contrib.flask.framework import FlaskFramework
 from sagas.core.errors import ConfigurationError
-from sagas.runtime import installation
+from sagas.runtime import registry
+from sagas.runtime.celery.installation import install
 from sagas.store.autogenerate import hide_our_tables
 
 __all__ = ["Access", "Sagas", "dashboard"]
@@ -28,9 +29,9 @@ class Sagas:
     def init_app(self, app: Flask, celery: Celery | None = None) -> None:
         """`celery` defaults to `app.extensions["celery"]`, then to the installed app."""
         if celery := celery or self._celery or app.extensions.get("celery"):
-            installation.install(celery)
+            install(celery)
         try:
-            engine = installation.installed()
+            engine = registry.installed()
         except ConfigurationError:
             raise ConfigurationError(
                 "Sagas needs the Celery app: call init_app(app, celery), or set "

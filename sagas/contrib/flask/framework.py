@@ -16,12 +16,12 @@ from sqlalchemy.orm import Session, SessionTransactionOrigin
 from sagas.contrib.flask import uncommitted
 from sagas.core.cached import cached_property
 from sagas.core.errors import ConfigurationError
-from sagas.core.events import Answer, Outcome
+from sagas.core.events import EFFECTS, Answer, Outcome
 from sagas.definition.calls import Call, describe
 from sagas.runtime import confinement, joining
 from sagas.runtime.engine import Engine
-from sagas.runtime.framework import EFFECTS, Atomic, Framework, in_session
-from sagas.runtime.links import Link
+from sagas.runtime.framework import Atomic, Framework, in_session
+from sagas.runtime.unit_of_work import UnitOfWork
 from sagas.store.connecting import Connecting, same_address
 
 _LIBPQ_OR_SQLITE = ("psycopg", "psycopg2", "pysqlite")
@@ -71,21 +71,21 @@ class FlaskFramework(Framework):
     def command(self, engine: Engine, words: str) -> str:
         return f"flask sagas {words}"
 
-    def link_for_start(self, engine: Engine) -> Link:
+    def unit_for_start(self, engine: Engine) -> UnitOfWork:
         session = _current_session()
         if session is None or confinement.atomic_connection() is not None:
-            return super().link_for_start(engine)
+            return super().unit_for_start(engine)
         if _in_handler.get() and not _has_writes_beside_the_runs(engine, session):
-            return engine.own_link()
+            return UnitOfWork(engine)
         return self.join(engine, session)
 
-    def join(self, engine: Engine, connection: object) -> Link:
+    def join(self, engine: Engine, connection: object) -> UnitOfWork:
         session = _current_session()
         if not (session and _stands_for(session, connection)):
             return super().join(engine, connection)
-        link = joining.join(engine, session, partial(uncommitted.note, session, connection))
+        unit = joining.join(engine, session, partial(uncommitted.note, session, connection))
         session.info[_JOINED] = session.get_transaction()
-        return link
+        return unit
 
     @contextmanager
     def around_handler(self) -> Iterator[None]:
@@ -114,19 +114,20 @@ class FlaskFramework(Framework):
         return answer
 
     @contextmanager
-    def atomic(self, engine: Engine) -> Iterator[Atomic]:
+    def atomic(self, engine: Engine, seconds: float) -> Iterator[Atomic]:
         """The transaction is `db.session`'s where it can be, so that models commit with the run."""
         session = self._db and self._db.session()
         if not (session and joining.is_saga_database(engine, session.get_bind())):
-            with super().atomic(engine) as atomic:
+            with super().atomic(engine, seconds) as atomic:
                 # The flush is refused. Without it, the session's writes would vanish unnoticed.
                 yield replace(atomic, flush=session.flush) if session else atomic
             return
         with in_session(session, engine.database.schema) as atomic:
-            link = joining.join(engine, session)
-            if not link.in_transaction:
+            unit = joining.join(engine, session)
+            if not unit.in_transaction:
                 raise ConfigurationError("an atomic operation cannot use an AUTOCOMMIT session")
-            with link.writing(several=True):
+            with unit.writing(several=True):
+                engine.database.limit_idling(atomic.execute, seconds)
                 yield atomic
 
     def own_transaction(self) -> AbstractContextManager[Atomic] | None:

@@ -9,16 +9,16 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import flask.globals
 from celery import Task, signals
-from celery.app.trace import task_has_custom
 from flask import request, request_started, request_tearing_down
 
 from sagas.contrib.flask import uncommitted
 from sagas.core.errors import SagaError
+from sagas.runtime.celery import internals
 
 _CHECKED = "sagas.checked"
 
@@ -34,10 +34,7 @@ def watch() -> None:
 def _watch_tasks(sender: Any, **_: Any) -> None:
     """Wraps what the worker calls, as no signal of Celery's can fail a task."""
     for task in sender.app.tasks.values():
-        if task_has_custom(task, "__call__"):
-            type(task).__call__ = _checked(task, type(task).__call__)
-        else:
-            task.run = _checked(task, task.run)
+        internals.wrap_body(task, partial(_checked, task))
 
 
 def _checked(task: Task, function: Callable[..., Any]) -> Callable[..., Any]:

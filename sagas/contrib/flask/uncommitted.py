@@ -9,7 +9,7 @@ from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
 from sagas.core.errors import SagaError
-from sagas.runtime.links import Committed
+from sagas.runtime.engine import Committed
 
 _WRITES = "_sagas_uncommitted"
 
@@ -63,7 +63,7 @@ def note(session: Session, given: object, written: Sequence[Committed]) -> None:
         transaction = transaction.parent
     if isinstance(given, Connection):  # a commit there goes past the session
         event.listen(given, "commit", lambda _: writes.settle(within[-1]))
-    sagas = {each.run.plan.saga for each in written if each.effects}
+    sagas = {each.after.run.plan.saga for each in written if each.effects}
     writes.unsettled += [_Write(saga, within) for saga in sagas]
 
 

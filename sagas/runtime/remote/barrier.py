@@ -3,23 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from sqlalchemy import Engine
 
+from sagas.core import barrier as rules
 from sagas.core.errors import ConfigurationError
-from sagas.core.events import Answer, Outcome
+from sagas.core.events import EFFECTS, Answer
 from sagas.definition.calls import Call
-from sagas.runtime.framework import EFFECTS, Atomic, RollBack, in_session
+from sagas.runtime.framework import Atomic, RollBack, in_session
 from sagas.runtime.joining import autocommits
 from sagas.runtime.remote.envelopes import Grant
 from sagas.store.autogenerate import hide_our_tables
-from sagas.store.barrier import BarrierRows, Kept
+from sagas.store.barrier import BarrierRows
 from sagas.store.dialects import DIALECTS
-
-_BLOCKED = Kept(Answer(Outcome.REJECTED, "its compensation came first"), None)
 
 
 @dataclass(frozen=True)
@@ -39,23 +38,18 @@ class BaseBarrier(ABC):
         with self._transaction() as transaction:
             execute = transaction.atomic.execute
             if grant.undoes_guarded:
-                action = rows.lock(execute, grant.action_key)
-                if not (action and action.answer.outcome in EFFECTS):
-                    rows.keep(execute, grant.action_key, _BLOCKED)
-                    return Answer(
-                        Outcome.DONE, "its action had not run, and now never will", "null"
-                    )
+                if not rules.had_effect(rows.lock(execute, grant.action_key)):
+                    rows.keep(execute, grant.action_key, rules.BLOCKED)
+                    return rules.NOTHING_TO_UNDO
             kept = rows.lock(execute, grant.idempotency_key)
-            if kept and _stands(kept, grant):
+            if kept and rules.stands(kept, grant.attempt, grant.renewed):
                 return kept.answer
             with suppress(RollBack), transaction.savepoint():
                 answer = transaction.atomic.call(call)
                 if answer.outcome not in EFFECTS:
                     raise RollBack
-            if answer.outcome in (Outcome.UNKNOWN, Outcome.NOT_DONE):  # its writes are gone
-                answer = replace(answer, outcome=Outcome.TRY_AGAIN)
-            rows.keep(execute, grant.idempotency_key, Kept(answer, grant.attempt))
-            return answer
+            rows.keep(execute, grant.idempotency_key, kept := rules.to_keep(answer, grant.attempt))
+            return kept.answer
 
     def _create_table(self) -> BarrierRows:
         with self._transaction() as transaction:
@@ -90,9 +84,3 @@ def _savepoint(session: Any) -> Iterator[None]:
     with session.begin_nested():
         session.connection()  # a session sets its savepoint only when it is used
         yield
-
-
-def _stands(kept: Kept, grant: Grant) -> bool:
-    if kept.attempt is None or kept.answer.outcome in EFFECTS or grant.attempt <= kept.attempt:
-        return True
-    return kept.answer.outcome is Outcome.REJECTED and kept.attempt > grant.renewed

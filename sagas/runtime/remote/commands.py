@@ -1,57 +1,82 @@
-"""Fills in a command as it leaves the outbox, which holds only its ids."""
+"""Sends remote work to its service. The queue holds only its ids, and the data is bound here."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from secrets import token_hex
-from typing import TYPE_CHECKING
 
-from sagas.core.decide import decide, ending, held
-from sagas.core.events import Answer, Effects, Message, Outcome, Take
-from sagas.core.state import RunState
+from sagas.core.draft import work_of
+from sagas.core.events import Answer, ClaimRequested, Outcome, ReconcileResult, Report, Work
 from sagas.definition.arguments import Arguments
 from sagas.definition.calls import describe
-from sagas.runtime.links import Committed
+from sagas.runtime.broker import UNREACHABLE
+from sagas.runtime.engine import Engine
+from sagas.runtime.logs import log_damage
+from sagas.runtime.messages import message_for
 from sagas.runtime.remote.envelopes import Address, Command
+from sagas.store.failures import UNAVAILABLE
 from sagas.store.reads import Snapshot
+from sagas.store.work import Lane, Ready
 
-if TYPE_CHECKING:
-    from sagas.runtime.engine import Engine
+BATCH = 500
 
 
-def compose(engine: "Engine", messages: Sequence[Message]) -> dict[str, str]:
-    """By message id. One is left out if this process lacks its stub, or it cannot be bound."""
-    known = [
-        each for each in messages if engine.has_handler(each.saga, each.operation, each.lookup)
+def send_new(engine: Engine, ready: Sequence[Work]) -> None:
+    """Those whose stubs this process has. A worker that has the others sends them."""
+    ids = [
+        work.id
+        for work in ready
+        if (info := engine.task(work.task))
+        and not (
+            info.policy.limited and not engine.store.limits.room(work.task, info.policy).claims
+        )
     ]
-    runs = {each.run.id: each for each in engine.store.reads.load([m.run_id for m in known])}
-    commands = {}
-    for message in known:
-        try:
-            commands[message.id] = command_for(
-                engine, runs[message.run_id], message
-            ).model_dump_json()
-        except Exception as error:
-            _park(engine, message, describe(error))
-    return commands
+    if ids:
+        _send(engine, engine.store.work.take_unsent(ids, log_damage), resent=False)
 
 
-def command_for(engine: "Engine", snapshot: Snapshot, message: Message) -> Command:
-    saga, own = engine.sagas[message.saga], engine.settings.storage.keyring
-    arguments = Arguments(saga, snapshot.run, snapshot.input, message.operation, message.lookup)
-    service = engine.settings.services.storage_for(message.remote).keyring
-    address = Address(**{name: getattr(message, name) for name in Address.model_fields})
-    return Command(address=address, data=own.pass_on(arguments.json(), service))
+def send_waiting(engine: Engine, lane: Lane, sent_before: float = 0, most: int = BATCH) -> int:
+    """Those that have not been sent since that time, as far as the limits have room."""
+    info = engine.task(lane.task)
+    if info and info.policy.limited and not info.lookup:
+        most = min(most, engine.store.limits.room(lane.task, info.policy).claims)
+    taken = engine.store.work.take_commands(lane, sent_before, most, log_damage) if most else []
+    _send(engine, taken, resent=sent_before > 0)
+    return len(taken)
 
 
-def _park(engine: "Engine", message: Message, reason: str) -> None:
-    take = Take(message.operation, message.lookup, message.number, token_hex(8), 0, guarded=True)
+def command_for(engine: Engine, snapshot: Snapshot, work: Work) -> Command:
+    saga, own, run = engine.sagas[work.saga], engine.settings.storage.keyring, snapshot.run
+    bind = partial(Arguments, saga, run, snapshot.input, work.operation, work.lookup)
+    arguments = engine.store.reads.with_items(run, bind)
+    service = engine.settings.services.storage_for(work.remote).keyring
+    address = Address(**{name: getattr(work, name) for name in Address.model_fields})
+    data = own.pass_on(arguments.json(), service)
+    return Command(address=address, data=data, sent_at=snapshot.now)
 
-    def decision(run: RunState, now: float) -> tuple[RunState, Effects]:
-        run, effects = decide(run, take, now)
-        if found := held(run, take.token):
-            run, parked = decide(run, ending(*found, Answer(Outcome.UNBOUND, reason)), now)
-            effects = replace(effects.then(parked), claims=None)  # no pause or limit applies
-        return run, effects
 
-    snapshot, effects = engine.commit(message.run_id, decision)
-    engine.announce([Committed.of(snapshot, effects)])
+def _send(engine: Engine, taken: Sequence[Ready], resent: bool) -> None:
+    messages = {}
+    for snapshot, _, name, _ in taken:
+        if (operation := snapshot.run.operations.get(name)) and operation.queued:
+            work = work_of(snapshot.run, name, operation.queued)
+            try:
+                command = command_for(engine, snapshot, work).model_dump_json()
+            except UNAVAILABLE:
+                raise
+            except Exception as error:
+                _park(engine, work, operation.key, describe(error))
+            else:
+                messages[work.id] = message_for(work, snapshot.now, command, resent)
+    broker = engine.broker()
+    failed = {each.id for each in broker.send(list(messages.values()), wait=True)}
+    for work_id, each in messages.items():
+        if each.id in failed:
+            engine.store.work.mark_unsent([work_id], broker.problems.get(each.queue, UNREACHABLE))
+
+
+def _park(engine: Engine, work: Work, key: int, reason: str) -> None:
+    """As a service would that could not bind the arguments."""
+    name, token, answer = work.operation, token_hex(8), Answer(Outcome.UNBOUND, reason)
+    claim = ClaimRequested(name, work.lookup, work.number, token, 0, guarded=True)
+    end = ReconcileResult(name, token, key, answer) if work.lookup else Report(name, token, answer)
+    engine.apply(work.run_id, claim, end)

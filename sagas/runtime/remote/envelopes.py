@@ -6,14 +6,13 @@ from kombu import Queue
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from sagas.core.events import Answer, Outcome
+from sagas.core.keys import task_name
 from sagas.definition.calls import MAX_REASON
 from sagas.definition.context import Event
 from sagas.definition.durations import LONGEST
 
 T = TypeVar("T", bound=BaseModel)
 
-# In the third part of a task message's body, which neither Flower nor Celery's logs show.
-COMMAND = "sagas_command"
 RESPONSES = "sagas.responses."
 
 Uuid = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
@@ -42,10 +41,15 @@ class Address(Envelope):
     lookup: bool
     number: Count
 
+    @property
+    def task(self) -> str:
+        return task_name(self.saga, self.operation, self.lookup)
+
 
 class Command(Envelope):
     address: Address
     data: dict[str, Any]
+    sent_at: float = 0  # on the database's clock
 
 
 class Said(Envelope):
@@ -54,6 +58,7 @@ class Said(Envelope):
     value: str | None
     after: Seconds | None
     emits: Annotated[str, Field(max_length=200)]
+    network_error: bool = False
 
     @classmethod
     def of(cls, answer: Answer) -> "Said":
@@ -69,6 +74,7 @@ class ClaimRequest(Envelope):
     address: Address
     token: Token
     guarded: bool
+    sent_at: float = 0  # of the command, which shows how far the service has come
 
 
 class ReportRequest(Envelope):

@@ -6,13 +6,14 @@ from threading import Event
 from time import monotonic
 from typing import Any
 
-from kombu import Consumer, Producer
+from kombu import Consumer, Producer, Queue
 from pydantic import BaseModel
 
 from sagas.core import keys
-from sagas.core.decide import deciding, held
+from sagas.core.cached import cached_property
+from sagas.core.decide import held, is_queued
 from sagas.core.errors import InvalidInput, NotFound, Refused, SagaError
-from sagas.core.events import Answer, Finding, Outcome, Report, Take
+from sagas.core.events import Answer, ClaimRequested, Outcome, ReconcileResult, Report
 from sagas.core.plan import COMPENSATE, action_of, handler_of
 from sagas.core.state import Attempt, Claim, RunState, Standing
 from sagas.definition.arguments import context_of
@@ -20,11 +21,11 @@ from sagas.definition.calls import describe, follows_unknown
 from sagas.definition.codec import Validated
 from sagas.definition.names import service_of
 from sagas.runtime import replying
-from sagas.runtime.engine import Engine
-from sagas.runtime.links import Committed, Link
+from sagas.runtime.broker import connect, hang_up
+from sagas.runtime.engine import Engine, TaskInfo
 from sagas.runtime.logs import log_error, logger
-from sagas.runtime.publisher import connect, hang_up
-from sagas.runtime.remote import envelopes
+from sagas.runtime.remote import commands, envelopes
+from sagas.runtime.remote.client import post
 from sagas.runtime.remote.envelopes import (
     Address,
     ClaimRequest,
@@ -34,31 +35,35 @@ from sagas.runtime.remote.envelopes import (
     Request,
     Response,
 )
-from sagas.runtime.remote.line import post
-from sagas.store.database import UNAVAILABLE
-
-# A service has no lease. It counts as alive for this long after it last asked for a claim.
-SEEN_FOR = 600
+from sagas.runtime.unit_of_work import UnitOfWork
+from sagas.store.failures import UNAVAILABLE
+from sagas.store.leases import HEARD_FOR
+from sagas.store.outbox import REPORT
 
 
 class _NotOurs(Exception):
-    """This worker's code lacks the stub. The service asks again, and may reach another."""
+    """This worker's code lacks the stub."""
 
 
 class Inbox:
     def __init__(self, engine: Engine, stopped: Event) -> None:
         self._engine, self._stopped = engine, stopped
         self._seen: dict[tuple[str, str], float] = {}
-        self.queues = [
-            envelopes.inbox_of(saga.name)
-            for saga in engine.sagas.values()
-            if any(each.operation.policy.remote for each in saga.operations.values())
-        ]
+        self.reached: dict[str, float] = {}  # by queue: when its latest claimed command was sent
+
+    @cached_property
+    def stubs(self) -> dict[str, TaskInfo]:
+        tasks = (self._engine.tasks_of(saga).items() for saga in self._engine.sagas.values())
+        return {name: info for each in tasks for name, info in each if info.policy.remote}
+
+    @property
+    def queues(self) -> list[Queue]:
+        return [envelopes.inbox_of(saga) for saga in {each.saga for each in self.stubs.values()}]
 
     @property
     def served(self) -> list[tuple[str, str]]:
         """The queues and tasks that services have lately taken."""
-        return [pair for pair, at in list(self._seen.items()) if monotonic() - at < SEEN_FOR]
+        return [pair for pair, at in list(self._seen.items()) if monotonic() - at < HEARD_FOR]
 
     def serve(self) -> None:
         while not self._stopped.is_set():
@@ -81,8 +86,8 @@ class Inbox:
             response = self._outlasting_the_database(request)
         except envelopes.Malformed:
             logger.warning("dropped a malformed message from a service")
-        except _NotOurs:
-            pass
+        except _NotOurs:  # the service asks again, and may reach another worker
+            logger.warning("cannot answer a service, since this worker lacks the stub")
         except Exception as error:
             log_error("cannot answer a service", error)
         else:
@@ -113,38 +118,63 @@ class Inbox:
                 def answer(run: RunState, name: str) -> Answer:
                     return _received(self._engine, run.plan.saga, name, False, said)
 
-                changed = replying.reply(Link(self._engine), body.key, body.id, answer)
+                changed = replying.reply(UnitOfWork(self._engine), body.key, body.id, answer)
                 return Response(id=request.id, changed=changed)
+
+    def store_kept_reports(self) -> None:
+        """Those that have reached a worker without the stub."""
+        outbox = self._engine.store.outbox
+        for id, body in (outbox.take(REPORT, 100, self.stubs) if self.stubs else {}).items():
+            with suppress(NotFound, Refused):
+                self._record(envelopes.parse(ReportRequest, body))
+            outbox.drop([id])
 
     def _grant(self, request: ClaimRequest) -> Grant | None:
         to, engine = request.address, self._engine
-        _command(engine, to.saga, to.operation, to.lookup)
-        take = Take(to.operation, to.lookup, to.number, request.token, 0, request.guarded)
-        snapshot, effects = engine.commit(to.run_id, deciding(take, to.saga))
-        engine.announce([Committed.of(snapshot, effects)])
-        run, found = snapshot.run, held(snapshot.run, request.token)
-        if found is None:
-            return None
-        name, claim = found
-        if isinstance(claim, Attempt) and (
-            claim.reported or claim.standing is not Standing.RUNNING
-        ):
-            return None
-        queue = run.plan.policy(name).queue
-        self._seen[queue, keys.task_name(to.saga, name, to.lookup)] = monotonic()
-        return grant_for(run, name, claim)
+        policy = _stub(engine, to.saga, to.operation, to.lookup).policy
+        self.reached[policy.queue] = max(request.sent_at, self.reached.get(policy.queue, 0))
+        self._seen[policy.queue, to.task] = monotonic()
+        grant = claim_for_service(engine, to, request.token, request.guarded)
+        if grant:
+            engine.heartbeat().work_on(policy.queue, request.token, grant.seconds)
+        return grant
 
     def _record(self, request: ReportRequest) -> None:
-        to = request.address
-        _command(self._engine, to.saga, to.operation, to.lookup)
-        answer = reported(self._engine, to, request.said.answer)
-        event: Finding | Report = Report(to.operation, request.token, answer)
+        to, engine = request.address, self._engine
+        try:
+            policy = _stub(engine, to.saga, to.operation, to.lookup).policy
+        except _NotOurs:
+            logger.info("run=%s keeps a report for a worker that has %s", to.run_id, to.task)
+            kept = f"{to.run_id}:report:{request.token}"
+            engine.store.outbox.post(kept, REPORT, to.task, request.model_dump_json())
+            return
+        answer = reported(engine, to, request.said.answer)
+        event: ReconcileResult | Report = Report(to.operation, request.token, answer)
         if to.lookup:
-            event = Finding(to.operation, request.token, request.key, answer)
-        self._engine.apply(to.run_id, event, saga=to.saga)
+            event = ReconcileResult(to.operation, request.token, request.key, answer)
+        engine.heartbeat().stop_working(policy.queue, request.token)
+        if engine.apply(to.run_id, event, saga=to.saga).effects.released:
+            for lane in engine.store.work.lanes(policy.queue):
+                if lane.task == to.task:
+                    commands.send_waiting(engine, lane)
 
 
-def grant_for(run: RunState, name: str, claim: Claim) -> Grant:
+def claim_for_service(engine: Engine, to: Address, token: str, guarded: bool) -> Grant | None:
+    asked = ClaimRequested(to.operation, to.lookup, to.number, token, 0, guarded)
+    run = engine.apply(to.run_id, asked, saga=to.saga).after.run
+    if (found := held(run, token)) is None:
+        if engine.store.reads.with_items(run, lambda: is_queued(run, asked)):
+            if run.plan.policy(to.operation).limited or to.task in engine.store.limits.paused():
+                work_id = keys.command_key(to.run_id, to.operation, to.number, to.lookup)
+                engine.store.work.mark_unsent([work_id])  # until there is room
+        return None
+    name, claim = found
+    if isinstance(claim, Attempt) and (claim.reported or claim.standing is not Standing.RUNNING):
+        return None
+    return engine.store.reads.with_items(run, lambda: _grant_for(run, name, claim))
+
+
+def _grant_for(run: RunState, name: str, claim: Claim) -> Grant:
     context = vars(context_of(run, name, claim))
     return Grant(
         seconds=max(0, claim.deadline - claim.claimed_at),
@@ -169,12 +199,14 @@ def _received(
     engine: Engine, saga: str, operation: str, lookup: bool, answer: Answer, validated: bool = False
 ) -> Answer:
     """The service's result, held to the stub's annotation and sealed with our own key."""
-    command, settings = _command(engine, saga, operation, lookup), engine.settings
+    policy, settings = _stub(engine, saga, operation, lookup).policy, engine.settings
     if answer.outcome is not Outcome.DONE or answer.value is None:
         return replace(answer, value=None, emits="")
     definition = engine.sagas[saga]
     step = definition.steps.get(handler_of(operation))
-    keyring = settings.services.storage_for(command).keyring
+    keyring = settings.services.storage_for(
+        policy.remote_lookup if lookup else policy.remote
+    ).keyring
     value = step.restore(answer.value, answer.emits, keyring) if step else None
     if validated and not isinstance(value, BaseModel | None):
         value = Validated(value)
@@ -182,13 +214,12 @@ def _received(
     return replace(done, reason=done.reason or answer.reason)
 
 
-def _command(engine: Engine, saga: str, operation: str, lookup: bool) -> str:
-    if not engine.has_handler(saga, operation, lookup):
+def _stub(engine: Engine, saga: str, operation: str, lookup: bool) -> TaskInfo:
+    if (info := engine.task(keys.task_name(saga, operation, lookup))) is None:
         raise _NotOurs
-    policy = engine.sagas[saga].operations[handler_of(operation)].operation.policy
-    if not policy.remote:
+    if not info.policy.remote:
         raise Refused(f"{operation} is not remote")
-    return policy.remote_lookup if lookup else policy.remote
+    return info
 
 
 def _undoes_guarded(run: RunState, name: str) -> bool:

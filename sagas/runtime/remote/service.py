@@ -16,14 +16,13 @@ from sagas.definition.context import Context
 from sagas.definition.participants import Participant
 from sagas.runtime import tracing
 from sagas.runtime.framework import Framework
-from sagas.runtime.in_place import AttemptFailed, shown
 from sagas.runtime.logs import log_error, logger
+from sagas.runtime.messages import COMMAND, TASK_OPTIONS, AttemptFailed, shown
 from sagas.runtime.remote import envelopes
 from sagas.runtime.remote.barrier import BaseBarrier
+from sagas.runtime.remote.client import RpcClient, Unanswered
 from sagas.runtime.remote.envelopes import ClaimRequest, Command, Grant, ReportRequest, Said
-from sagas.runtime.remote.line import Line, Unanswered
 from sagas.runtime.settings import Services, read_services
-from sagas.runtime.tasks import OPTIONS
 
 
 @dataclass(frozen=True)
@@ -45,24 +44,23 @@ def register(handler: Served, framework: Callable[[], Framework]) -> None:
 
     def run(task: Task, *_: Any, **__: Any) -> str:
         try:
-            command = envelopes.parse(Command, task.request.get(envelopes.COMMAND))
+            command = envelopes.parse(Command, task.request.get(COMMAND))
         except envelopes.Malformed:
             logger.warning("dropped a malformed message for %s", name)
             return "dropped"
         return _obey(*_connections(task.app), served[name], command, framework())
 
-    options = {key: value for key, value in OPTIONS.items() if key not in ("shared", "lazy")}
-    shared_task(run, name=name, throws=(AttemptFailed,), **options)
+    shared_task(run, name=name, throws=(AttemptFailed,), **TASK_OPTIONS)
 
 
-def _connections(app: Celery) -> tuple[Line, Services]:
+def _connections(app: Celery) -> tuple[RpcClient, Services]:
     if getattr(_local, "app", None) is not app:
-        _local.line, _local.services, _local.app = Line(app), read_services(app), app
-    return _local.line, _local.services
+        _local.client, _local.services, _local.app = RpcClient(app), read_services(app), app
+    return _local.client, _local.services
 
 
 def _obey(
-    line: Line, services: Services, handler: Served, command: Command, framework: Framework
+    client: RpcClient, services: Services, handler: Served, command: Command, framework: Framework
 ) -> str:
     to, token, asked_at = command.address, token_hex(8), monotonic()
     barrier = None if to.lookup else handler.barrier
@@ -71,12 +69,13 @@ def _obey(
         return ReportRequest(address=to, token=token, key=key, said=Said.of(answer))
 
     try:
-        grant = line.ask(
-            to.saga, ClaimRequest(address=to, token=token, guarded=bool(barrier))
+        grant = client.ask(
+            to.saga,
+            ClaimRequest(address=to, token=token, guarded=bool(barrier), sent_at=command.sent_at),
         ).grant
     except Unanswered as error:
         logger.warning("run=%s step=%s is left for later: %s", to.run_id, to.operation, error)
-        line.tell(to.saga, report(Answer(Outcome.HANDED_BACK), 0))
+        client.tell(to.saga, report(Answer(Outcome.HANDED_BACK), 0))
         return "skipped"
     if grant is None:
         return "skipped"
@@ -89,7 +88,7 @@ def _obey(
         answer = _call(services, handler.participant, barrier, command, grant, deadline, framework)
         finish(answer)
     try:
-        line.ask(to.saga, report(answer, grant.key), without_broker=deadline - monotonic())
+        client.ask(to.saga, report(answer, grant.key), without_broker=deadline - monotonic())
     except Unanswered as error:
         logger.warning("run=%s step=%s has no receipt: %s", to.run_id, to.operation, error)
     return shown(answer.outcome, to.lookup)
@@ -118,11 +117,17 @@ def _call(
         return Answer(Outcome.UNBOUND, clipped(describe(error)))
     if monotonic() >= deadline:
         return Answer(Outcome.HANDED_BACK)
+    return call_participant(call, barrier, grant, framework, to.run_id)
+
+
+def call_participant(
+    call: Call, barrier: BaseBarrier | None, grant: Grant, framework: Framework, run_id: str
+) -> Answer:
     try:
         return barrier.run(call, grant) if barrier else framework.call(call, framework.finish)
     except Exception as error:
-        log_error(f"run={to.run_id} step={to.operation} could not commit", error)
+        log_error(f"run={run_id} step={grant.step} could not commit", error)
         return Answer(Outcome.UNKNOWN, clipped(describe(error)))
     finally:
         if call.error:
-            log_error(f"run={to.run_id} step={to.operation} raised", call.error)
+            log_error(f"run={run_id} step={grant.step} raised", call.error)

@@ -7,6 +7,7 @@ from celery import Celery
 
 import sagas
 from tests.apps.across import definitions, subscribers, tampering
+from tests.apps.orders import Order
 
 app = Celery("tests")
 app.conf.update(json.loads(os.environ["TEST_CONFIG"]))
@@ -16,3 +17,8 @@ defined = definitions.define()
 for service in os.environ.get("TEST_SUBSCRIBERS", "").split():
     for name in ("checkout", "checkout_hasty"):
         getattr(subscribers, service)(defined[name])
+if "TEST_OLDER" in os.environ:  # from before the saga had its charge
+    older = sagas.Saga("remote", input=Order, key="order_id")
+
+    @older.step(remote="stock.reserve", queue="inventory")
+    def reserve(order_id: str) -> str: ...

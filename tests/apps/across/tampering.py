@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kombu import Producer
 
-from sagas.runtime.pace import Pace
+from sagas.runtime import broker
 from sagas.runtime.remote import service
 from sagas.runtime.remote.inbox import Inbox
 
@@ -71,7 +71,7 @@ def install(folder, patch=setattr):
         for _ in range({None: 1, "double": 2}.get(fault, 0)):
             _publish(producer, body, routing_key, **options)
 
-    patch(Pace, "fitting", lambda *_: 1)  # so that a rule harms one run
+    patch(broker, "BURST", 1000)  # so that each step has a message for a rule to harm
     patch(Producer, "publish", publish)
     patch(Inbox, "_respond", respond)
     patch(service, "_call", call)
@@ -79,7 +79,7 @@ def install(folder, patch=setattr):
 
 def _identify(body, routing_key, options):
     headers = options.get("headers") or {}
-    if "sagas_sent_at" in headers:
+    if "sagas_sent_at" in headers and headers["task"] != "sagas.wake":
         run_id, operation, _ = body[0]
         return run_id, f"command {operation}" + "?" * (".reconcile:" in headers["id"])
     if routing_key.startswith("sagas.inbox.") and "content_type" in options:

@@ -7,7 +7,7 @@ from sqlalchemy import text
 django.setup()
 
 from sagas.contrib.django import Barrier  # noqa: E402
-from sagas.runtime import installation  # noqa: E402
+from sagas.runtime import registry  # noqa: E402
 from tests.apps.project.bank.sagas import on_default, script  # noqa: E402
 from tests.apps.scripted import finish, through  # noqa: E402
 from tests.support.tenants import AS_BEFORE, AS_TENANT, HOLD, WHO  # noqa: E402
@@ -34,4 +34,4 @@ def test_and_with_its_barrier():
 
 
 def test_the_options_reach_our_own_connections():
-    assert installation.current().database.execute(text("SHOW application_name"), {}) == [("shop",)]
+    assert registry.current().database.execute(text("SHOW application_name"), {}) == [("shop",)]

@@ -1,0 +1,191 @@
+"""The operator's queries and verbs, once, for the command line, the API and the pages."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from math import inf
+from typing import Any, Literal
+
+from sagas.api import pausing
+from sagas.api.remote import reply_as_json
+from sagas.api.run import Run, get, who
+from sagas.api.saga import start_accepted
+from sagas.console import parsing
+from sagas.console.views import Changed, Health, Overview, Page, RunView, run_view
+from sagas.core import repairs
+from sagas.core.errors import InvalidInput, NotFound, Refused
+from sagas.core.events import Cancel, RetryRequested
+from sagas.core.state import State
+from sagas.definition.blueprint import Blueprint
+from sagas.definition.names import suggestion
+from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain
+from sagas.runtime import registry, stalls
+from sagas.runtime.coordinator import STALE_SWEEPS
+from sagas.runtime.engine import Decision, Proposal
+from sagas.runtime.framework import framework_of
+from sagas.store.database import Execute, storable
+from sagas.store.queries import Filter, Group
+from sagas.store.work import Backlog
+
+Verb = Literal["retry", "cancel"]
+UNFINISHED = (State.STARTED, State.PENDING, State.COMPENSATING, State.MANUAL_INTERVENTION)
+MAX_PAGE = 100_000
+
+
+class AdminService:
+    def __init__(self, by: str | None = None) -> None:
+        self.engine, self.by = registry.current(), who(by)
+
+    @property
+    def execute(self) -> Execute:
+        return framework_of(self.engine).unit(self.engine).search
+
+    def saga(self, name: str) -> Blueprint:
+        if name not in self.engine.sagas:
+            raise NotFound(f"there is no saga {name!r}. {suggestion(name, self.engine.sagas)}")
+        return self.engine.sagas[name]
+
+    def find(self, name: str, saga: str | None = None) -> Run:
+        """By id or, failing that, by a business key that only one run has."""
+        parsing.not_blank(name, "the run")
+        with suppress(NotFound):
+            run = get(name)
+            if saga is None or run.status().saga == saga:
+                return run
+        found = self.with_key(name, saga)
+        if len(found) > 1:
+            choices = ", ".join(f"{run_id} ({of})" for run_id, of in found.items())
+            raise NotFound(f"several runs have this key; give an id: {choices}")
+        if not found:
+            raise NotFound(f"no run {f'of {saga} ' if saga else ''}has the id or key {name!r}")
+        return Run(self.engine, next(iter(found)))
+
+    def with_key(self, key: str, saga: str | None = None) -> dict[str, str]:
+        """The saga of each run that has this key, by the run's id."""
+        found = {each.id: each.saga for each in self.runs(Filter(key=key, saga=saga), 10).runs}
+        # Pruned runs are not listed, and one of them may be the run that is meant.
+        for name in [saga] if saga else self.engine.sagas:
+            stored = self.engine.store.reads.find(storable(name), [storable(key)], self.execute)
+            found |= {each.id: name for each in stored.values()}
+        return found
+
+    def view(self, run: Run, payloads: bool = False) -> RunView:
+        return run_view(run.status(), self.engine.command, payloads)
+
+    def runs(self, where: Filter, limit: int, before: str | None = None) -> Page:
+        found = self.engine.store.queries.runs(self.execute, where, limit + 1, before)
+        return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
+
+    def groups(self, where: Filter) -> list[Group]:
+        return self.engine.store.queries.groups(self.execute, where)
+
+    def ids(self, where: Filter) -> list[str]:
+        return self.engine.store.queries.ids(self.execute, where)
+
+    def health(self) -> Health:
+        age, _ = self.engine.store.leases.last_sweep(self.execute)
+        settings = self.engine.settings
+        patience = settings.lease + 3 * STALE_SWEEPS * settings.sweep_interval
+        sweeping, stalled = age < patience, stalls.find(self.engine, self.execute)
+        return Health(sweeping and not stalled, None if age == inf else age, sweeping, stalled)
+
+    def overview(self) -> Overview:
+        store, execute = self.engine.store, self.execute
+        now, backlogs = store.queries.now(execute), self._backlogs()
+        return Overview(
+            datetime.fromtimestamp(now, UTC),
+            store.queries.counts(execute),
+            store.queries.oldest_parked(execute),
+            {queue: each.count_ready for queue, each in backlogs.items()},
+            {queue: each.age for queue, each in backlogs.items()},
+            store.limits.paused(execute),
+            self.health(),
+        )
+
+    def _backlogs(self) -> dict[str, Backlog]:
+        """What more workers could take. Every queue is listed: an autoscaler needs the zero too."""
+        store = self.engine.store
+        plans = (self.engine.plan(saga).plan for saga in self.engine.sagas.values())
+        found = {each.queue: Backlog(0, 0) for plan in plans for each in plan.policies.values()}
+        for (queue, task), (count, age) in store.work.backlogs(self.execute).items():
+            if (info := self.engine.task(task)) and info.policy.limited and not info.lookup:
+                count = min(count, store.limits.room(task, info.policy, self.execute).claims)
+            others = found.get(queue, Backlog(0, 0))
+            found[queue] = Backlog(others.count_ready + count, max(others.age, count and age))
+        return found
+
+    def start(self, saga: str, input: object) -> Run:
+        definition, engine = self.saga(saga), self.engine
+        valid = definition.accept(input, engine.settings.storage, as_json=True)
+        return start_accepted(definition, [valid], framework_of(engine).unit(engine))[0]
+
+    def repair(self, verb: Verb, run: Run, reason: str, dry_run: bool = False) -> Changed:
+        if dry_run:
+            before = self.engine.load(run.id, self.execute)
+            decision = Decision(self.engine.store, before, self.execute)
+            decision.add(Proposal(RetryRequested() if verb == "retry" else Cancel()))
+            state = decision.run.state
+        else:
+            state = (run.retry if verb == "retry" else run.cancel)(reason, self.by).state
+        return Changed(run.id, True, state)
+
+    def repair_each(
+        self, verb: Verb, ids: Iterable[str], reason: str, dry_run: bool = False
+    ) -> Iterator[Changed]:
+        """It takes ids and no filter, so that it acts on the runs that were counted."""
+        for run_id in ids:
+            try:
+                yield self.repair(verb, Run(self.engine, run_id), reason, dry_run)
+            except Refused as refusal:
+                yield Changed(run_id, False, refused=str(refusal))
+
+    def resolve(
+        self,
+        run: Run,
+        operation: str,
+        outcome: str,
+        reason: str,
+        result: object = None,
+        new_key: bool = False,
+        attempt: int | None = None,
+        cause: str | None = None,
+    ) -> Changed:
+        said = _outcome(outcome, result, reason or "rejected by an operator", new_key)
+        status = run._resolve(operation, said, reason, self.by, attempt, as_json=True, cause=cause)
+        return Changed(run.id, True, status.state)
+
+    def check_unchanged(
+        self, run: Run, operation: str, attempt: int | None, cause: str | None
+    ) -> None:
+        state = self.engine.load(run.id, self.execute).run
+        reads = self.engine.store.reads
+        if found := reads.with_items(state, lambda: state.operations.get(operation), self.execute):
+            repairs.check_unchanged(found, attempt, cause)
+
+    def signal(self, run: Run, name: str, value: object) -> Changed:
+        status, changed = run._send(name, value, self.by, as_json=True)
+        return Changed(run.id, changed, status.state)
+
+    def reply(self, key: str, outcome: str, result: object, reason: str, id: str) -> bool:
+        return reply_as_json(key, _outcome(outcome, result, reason or "rejected"), id)
+
+    def pause(self, saga: str, operation: str, reason: str) -> None:
+        pausing.pause(self.engine, saga, operation, reason, self.by)
+
+    def resume(self, saga: str, operation: str) -> None:
+        pausing.resume(self.engine, saga, operation)
+
+
+def _outcome(word: str, result: object, reason: str, new_key: bool = False) -> Any:
+    outcomes = {
+        "done": Done(result),
+        "not-done": NotDone(new_key),
+        "rejected": Rejected(reason),
+        "try-again": TryAgain(),
+    }
+    word = word.replace("_", "-")
+    if word not in outcomes:
+        raise InvalidInput(f"{word[:40]!r} is not an outcome. {suggestion(word, outcomes)}")
+    if (result is not None and word != "done") or (new_key and word != "not-done"):
+        raise InvalidInput("a result goes with done, and a new key with not-done")
+    return outcomes[word]

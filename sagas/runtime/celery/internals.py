@@ -1,0 +1,191 @@
+"""The one file that touches private parts of Celery and kombu. A test pins each of them.
+
+Only this worker's own objects are changed, and no class that tasks share.
+"""
+
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import cache
+from queue import Empty
+from types import coroutine
+from typing import Any
+
+import celery
+from celery import Celery, Task, _state, bootsteps
+from celery.app.trace import build_tracer, task_has_custom
+from celery.concurrency import get_implementation
+
+from sagas.runtime.logs import logger
+from sagas.runtime.messages import SENT_AT
+
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
+_STAMP = "sagas_host"
+_EAGER = {"is_eager": True, "ignore_result": True, "delivery_info": {"is_eager": True}}
+
+
+def app_made_so_far() -> Celery | None:
+    """`current_app` would make one up."""
+    made = _state._tls.current_app or _state.default_app
+    return made if made is not None and made.main != "default" else None
+
+
+def stamp(request: Any, value: object) -> None:
+    """In the main process. The task finds it with `stamp_of`."""
+    request.request_dict[_STAMP] = value
+
+
+def stamp_of(request: Any) -> Any:
+    return request.get(_STAMP)
+
+
+def has_time_limits(pool: Any) -> bool:
+    name: str = get_implementation(pool).__module__
+    return name.endswith(("prefork", "gevent", "eventlet"))
+
+
+def rate_limited(consumer: Any) -> frozenset[str]:
+    buckets = dict(getattr(consumer, "task_buckets", ()))
+    return frozenset(name for name, limit in buckets.items() if limit and name.startswith("sagas."))
+
+
+def sends_task_events(consumer: Any) -> bool:
+    events = consumer.event_dispatcher
+    return bool(events and events.enabled and "task" in (events.groups or ["task"]))
+
+
+def wrap_body(task: Task, wrap: Callable[[Any], Any]) -> None:
+    """Wraps what the worker calls for this one task."""
+    if task_has_custom(task, "__call__"):  # each task has a class of its own
+        type(task).__call__ = wrap(type(task).__call__)
+    else:
+        task.run = wrap(task.run)
+
+
+def run_in_place(task: Task, task_id: str, args: tuple[Any, ...], /, **request: Any) -> Any:
+    """Returns what the task returned or raised. `Task.apply` would build a tracer for each call."""
+    # Without `headers`, Celery would search the request for them.
+    request.update(_EAGER, id=task_id, task=task.name, headers={})
+    traced = _tracer(task)(task_id, args, {}, request)
+    return traced.retval if traced.info is None else traced.info.retval
+
+
+@cache
+def _tracer(task: Task) -> Any:
+    return build_tracer(task.name, task, eager=True, app=task.app)
+
+
+@contextmanager
+def current(task: Task, request: Any) -> Iterator[None]:
+    """Celery keeps the current task for each greenlet."""
+    _state.push_current_task(task)
+    task.request_stack.push(request)
+    try:
+        yield
+    finally:
+        task.request_stack.pop()
+        _state.pop_current_task()
+
+
+def with_current_task(awaitable: Awaitable[Any]) -> Awaitable[Any]:
+    """Makes the task that is current now the current one whenever this coroutine runs."""
+    task = _state.get_current_task()
+    request = task.request
+
+    @coroutine
+    def stepping() -> Generator[Any, Any, Any]:
+        steps, sent = awaitable.__await__(), None
+        resume: Callable[[Any], Any] = steps.send
+        while True:
+            try:
+                with current(task, request):
+                    waits_for = resume(sent)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, sent = steps.send, (yield waits_for)
+            except BaseException as error:
+                resume, sent = steps.throw, error
+
+    return stepping()
+
+
+class Workarounds(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Keeps a worker alive through things that end it in Celery and kombu as they stand."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        super().__init__(consumer, **options)
+        _drop_malformed_tasks(consumer)
+        _keep_commands_out_of_logs(consumer)
+        self._on_redis = consumer.conninfo.transport.driver_type == "redis"
+        if self._on_redis and celery.version_info[:2] == (5, 7):
+            _survive_redis_restart(consumer)
+
+    def start(self, consumer: Any) -> None:
+        if self._on_redis:
+            _drop_malformed_envelopes(consumer.task_consumer.channel)
+
+
+def _survive_redis_restart(consumer: Any) -> None:
+    """Celery 5.7 clears the transport's client, then restores unacked messages through it."""
+    handle = consumer.on_connection_error_after_connected
+
+    def on_connection_error(error: Exception) -> None:
+        connection = consumer.connection
+        transport, collect = connection.transport, connection.collect
+
+        def collect_and_keep_client(**options: Any) -> None:
+            try:
+                collect(**options)
+            finally:
+                transport.client = connection
+
+        connection.collect = collect_and_keep_client
+        handle(error)
+
+    consumer.on_connection_error_after_connected = on_connection_error
+
+
+def _drop_malformed_tasks(consumer: Any) -> None:
+    """A message that lacks a header such as `id` is otherwise redelivered for ever."""
+    create = consumer.create_task_handler
+
+    def create_task_handler() -> Callable[[Any], None]:
+        handle = create()
+
+        def on_task_received(message: Any) -> None:
+            try:
+                handle(message)
+            except _MALFORMED as error:
+                logger.warning("dropped a malformed message (%s)", type(error).__name__)
+                if not message.acknowledged:
+                    message.reject_log_error(logger, consumer.connection_errors)
+
+        return on_task_received
+
+    consumer.create_task_handler = create_task_handler
+
+
+def _keep_commands_out_of_logs(consumer: Any) -> None:
+    """Celery logs the whole body of a task that it does not know, and a command's holds data."""
+    handle = consumer.on_unknown_task
+
+    def on_unknown_task(body: Any, message: Any, error: Exception) -> None:
+        handle("(not shown)" if SENT_AT in (message.headers or ()) else body, message, error)
+
+    consumer.on_unknown_task = on_unknown_task
+
+
+def _drop_malformed_envelopes(channel: Any) -> None:
+    """An item in a Redis queue that is not a kombu envelope otherwise ends the worker."""
+    read = channel.handlers["BRPOP"]
+
+    def read_or_drop(**options: Any) -> Any:
+        try:
+            return read(**options)
+        except _MALFORMED as error:
+            logger.warning("dropped a malformed message (%s)", type(error).__name__)
+            raise Empty from None
+
+    channel.handlers["BRPOP"] = read_or_drop

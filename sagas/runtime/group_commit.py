@@ -1,0 +1,76 @@
+"""One statement for what several threads ask at the same time. A lone thread waits for nobody."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Generic, TypeVar
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+MAX_GROUP = 100
+PATIENCE = 1  # behind a statement that is stuck, a thread then sends its own
+
+
+@dataclass(eq=False)
+class _Request(Generic[A, R]):
+    asked: A
+    woken: Lock = field(default_factory=Lock)
+    answers: list[R] = field(default_factory=list)  # one, if the shared statement came off
+    leads: bool = False
+
+
+class GroupCommit(Generic[A, R]):
+    """Those that ask while a statement is on its way share the next, which one of them sends.
+
+    If a shared statement fails, each sends its own, and so gets only its own error.
+    """
+
+    def __init__(self, work: Callable[[list[A]], Sequence[R]]) -> None:
+        self._work = work
+        self._lock, self._busy = Lock(), False
+        self._waiting: list[_Request[A, R]] = []
+
+    def __call__(self, asked: A) -> R:
+        mine: _Request[A, R] = _Request(asked)
+        with self._lock:
+            mine.leads, self._busy = not self._busy, True
+            if waits := not mine.leads:
+                mine.woken.acquire()
+                self._waiting.append(mine)
+        if waits:
+            self._wait(mine)
+        if mine.leads:
+            self._lead(mine)
+        return (mine.answers or self._work([asked]))[0]
+
+    def _lead(self, mine: _Request[A, R]) -> None:
+        with self._lock:
+            group, self._waiting = self._waiting[:MAX_GROUP], self._waiting[MAX_GROUP:]
+        try:
+            with suppress(*[Exception] * bool(group)):
+                answers = self._work([each.asked for each in (mine, *group)])
+                for each, answer in zip((mine, *group), answers, strict=True):
+                    each.answers.append(answer)
+        finally:
+            self._hand_over()
+            for each in group:
+                each.woken.release()
+
+    def _wait(self, mine: _Request[A, R]) -> None:
+        if not mine.woken.acquire(timeout=PATIENCE):
+            with self._lock:
+                if mine in self._waiting:
+                    self._waiting.remove(mine)
+                    return
+            mine.woken.acquire()
+
+    def _hand_over(self) -> None:
+        with self._lock:
+            if self._waiting:
+                following = self._waiting.pop(0)
+                following.leads = True
+                following.woken.release()
+            else:
+                self._busy = False

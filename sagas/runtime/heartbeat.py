@@ -1,0 +1,97 @@
+"""A worker process's lease, renewed from a thread and a connection of its own."""
+
+import time
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from secrets import randbits, token_hex
+from threading import Lock, Thread
+from time import monotonic
+
+from sagas.core import keys
+from sagas.core.events import Effects
+from sagas.core.state import RunState
+from sagas.runtime.logs import log_error
+from sagas.store.counters import BUCKETS, SECONDS
+from sagas.store.failures import UNAVAILABLE
+from sagas.store.leases import Capabilities
+from sagas.store.store import Store
+
+RENEWALS_PER_LEASE = 5
+_OUTCOMES = {"done", "rejected", "try_again", "unknown", "accepted", "revoked"}
+
+
+class Heartbeat:
+    def __init__(self, store: Store) -> None:
+        self.id = token_hex(8)
+        self.capabilities: Callable[[], Capabilities] | None = None
+        self._store, self._lock = store, Lock()
+        self._counts: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._tokens = count(randbits(63))
+        self._claims: set[str] = set()
+        self._working: dict[tuple[str, object], float] = {}
+
+    def start(self) -> "Heartbeat":
+        Thread(target=self._beat, name="sagas-heartbeat", daemon=True).start()
+        return self
+
+    def hold(self) -> str:
+        """A claim's token is held from before its commit until after its report's."""
+        self._claims.add(token := f"{next(self._tokens):016x}")
+        return token
+
+    def release(self, *tokens: str) -> None:
+        self._claims.difference_update(tokens)
+
+    def work_on(self, queue: str, who: object, seconds: float) -> None:
+        """Says for how long the queue is not to be taken for stalled."""
+        self._working[queue, who] = monotonic() + seconds
+
+    def stop_working(self, queue: str, who: object) -> None:
+        if self._working.pop((queue, who), None):
+            self.work_on(queue, None, self._store.database.lease)
+
+    def count(self, run: RunState, effects: Effects) -> None:
+        """Counts the attempts that a commit ended. They are stored with the next renewal."""
+        for entry in effects.history:
+            if entry.event in _OUTCOMES and entry.operation and entry.attempt:
+                task = keys.task_name(run.plan.saga, entry.operation)
+                with self._lock:
+                    self._counts[task, str(entry.event)] += 1
+                    for each in run.operations[entry.operation].attempts:
+                        if each.number == entry.attempt and each.reported and each.stopped_at:
+                            took = each.stopped_at - each.claimed_at
+                            self._counts[task, SECONDS] += took
+                            self._counts[task, str(BUCKETS[bisect_left(BUCKETS, took)])] += 1
+
+    def store_counts(self) -> None:
+        with self._lock:
+            counts, self._counts = self._counts, defaultdict(float)
+        if counts:
+            with suppress(*UNAVAILABLE):
+                self._store.counters.add(counts)
+
+    def _beat(self) -> None:
+        interval = self._store.database.lease / RENEWALS_PER_LEASE
+        while True:
+            time.sleep(interval)
+            try:
+                self.renew()
+                self.store_counts()
+            except UNAVAILABLE:
+                continue  # the sweeper allows a whole lease once the database is back
+            except Exception as error:
+                log_error("cannot renew the lease", error)
+
+    def renew(self) -> None:
+        now, queues = monotonic(), set()
+        for key, until in self._working.copy().items():
+            if until > now:
+                queues.add(key[0])
+            elif self._working.get(key) == until:
+                self._working.pop(key, None)
+        claims, capabilities = self._claims.copy(), self.capabilities and self.capabilities()
+        if claims or queues or capabilities:
+            self._store.leases.renew(self.id, claims, queues, capabilities)

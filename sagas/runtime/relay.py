@@ -1,0 +1,173 @@
+"""What follows a commit: workers are woken, commands sent and internal messages delivered.
+
+All of it is in the database already. If this process dies first, a worker does it soon after.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import inf
+from threading import Lock
+from time import monotonic
+
+from sagas.core.errors import NotFound
+from sagas.core.events import Effects, InternalMessage, MessageKind
+from sagas.runtime import threads
+from sagas.runtime.broker import LINGER
+from sagas.runtime.engine import Committed, Decision, Engine, Proposal
+from sagas.runtime.logs import log_damage
+from sagas.runtime.remote import commands
+from sagas.store.failures import UNAVAILABLE
+
+SECONDS = 1  # one message may lead to the next, and the caller may be a web request
+FIRST_LOOK = 0.002
+LAST_LOOK = 0.5  # for a commit that was announced before it happened
+
+
+class Relay:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._waiting = threads.PerProcess(_Waiting)
+
+    def follow(self, committed: Sequence[Committed], wait: bool) -> None:
+        self._pass_on(committed, wait)
+        if messages := [message for _, effects in committed for message in effects.messages]:
+            deliver(self._engine, self._without_burst(messages))
+            self._waiting().delivered_at = monotonic()
+            if self._engine.framework.under_test:  # whose database may be dropped next
+                threads.flush_all()
+
+    def follow_once_visible(self, committed: Sequence[Committed]) -> None:
+        """SQLAlchemy tells of a commit just before it happens, and a savepoint may be undone."""
+        waiting, until = self._waiting(), monotonic() + LAST_LOOK
+        with waiting.lock:
+            if not waiting.commits:
+                in_burst = monotonic() - waiting.looked_at < LINGER
+                pause = LINGER if in_burst else FIRST_LOOK
+                waiting.thread.call_later(pause, partial(self._look, pause))
+            waiting.commits += ((until, each) for each in committed if _ids(each.effects))
+
+    def _pass_on(self, committed: Sequence[Committed], wait: bool) -> None:
+        engine = self._engine
+        ready = [work for _, effects in committed for work in effects.send]
+        if local := [work for work in ready if not work.remote]:
+            engine.broker().announce(local, committed[-1].after.now, wait)
+        if len(local) < len(ready):
+            with suppress(*UNAVAILABLE):
+                commands.send_new(engine, [work for work in ready if work.remote])
+
+    def _without_burst(self, messages: list[InternalMessage]) -> list[InternalMessage]:
+        """In a burst, the thread takes those about locks, so that many share its statements."""
+        waiting = self._waiting()
+        with waiting.lock:
+            if not waiting.locks and monotonic() - waiting.delivered_at > LINGER:
+                return messages
+            about_locks = [each for each in messages if each.kind is MessageKind.LOCKS]
+            if about_locks and not waiting.locks:
+                waiting.thread.call_later(0, self._deliver_waiting)
+            waiting.locks += about_locks
+        return [each for each in messages if each.kind is not MessageKind.LOCKS]
+
+    def _deliver_waiting(self) -> None:
+        waiting = self._waiting()
+        with waiting.lock:
+            messages, waiting.locks = waiting.locks, []
+        deliver(self._engine, messages)
+
+    def _look(self, pause: float) -> None:
+        waiting, store = self._waiting(), self._engine.store
+        with waiting.lock:
+            commits, waiting.commits, waiting.looked_at = waiting.commits, [], monotonic()
+        visible: set[str] = set()
+        with suppress(*UNAVAILABLE):
+            if ready := [work.id for _, each in commits for work in each.effects.send]:
+                visible |= store.work.visible(ready)
+            if posted := [message.id for _, each in commits for message in each.effects.messages]:
+                visible |= store.outbox.visible(posted)
+        unseen = [each for each in commits if visible.isdisjoint(_ids(each[1].effects))]
+        seen = [each for _, each in commits if not visible.isdisjoint(_ids(each.effects))]
+        with waiting.lock:
+            if unseen := [each for each in unseen if each[0] > monotonic()]:
+                if not waiting.commits:
+                    pause = min(2 * pause, LINGER)
+                    waiting.thread.call_later(pause, partial(self._look, pause))
+                waiting.commits += unseen
+        self._engine.record(seen)
+        self._pass_on(seen, wait=False)
+        deliver(self._engine, [message for each in seen for message in each.effects.messages])
+
+
+class _Waiting:
+    def __init__(self) -> None:
+        self.thread, self.lock = threads.Background("sagas-relay"), Lock()
+        self.locks: list[InternalMessage] = []
+        self.commits: list[tuple[float, Committed]] = []  # each with when to give up on it
+        self.delivered_at = self.looked_at = -inf
+
+
+def _ids(effects: Effects) -> list[str]:
+    return [*(each.id for each in effects.send), *(each.id for each in effects.messages)]
+
+
+def deliver(engine: Engine, messages: Sequence[InternalMessage]) -> None:
+    """And those that follow from them. What there is no time for is left to the next sweep."""
+    out_of_time, outbox = engine.database.timer() + SECONDS, engine.store.outbox
+    with suppress(*UNAVAILABLE):
+        while messages:
+            about_locks = [each for each in messages if each.kind is MessageKind.LOCKS]
+            committed, failed = _admit(engine, about_locks)
+            done = [] if failed else [each.id for each in about_locks]
+            for each in messages:
+                if each.kind is not MessageKind.LOCKS and engine.database.timer() < out_of_time:
+                    if (found := _tell(engine, each)) is not None:
+                        committed += found
+                        done.append(each.id)
+            outbox.drop(done)
+            messages = [message for each in committed for message in each.effects.messages]
+            quiet = [Committed(a, replace(e, messages=())) for a, e in committed]
+            engine.announce(quiet, wait=False)
+            if messages and engine.database.timer() > out_of_time:
+                outbox.hurry([each.id for each in messages])
+                return
+
+
+def _tell(engine: Engine, message: InternalMessage) -> list[Committed] | None:
+    """None if the run cannot take it."""
+    try:
+        return [engine.commit(message.run_id, [Proposal(message)], patient=False)]
+    except NotFound:
+        return []
+    except Exception as error:
+        log_damage(message.run_id, error)
+        return None
+
+
+def _admit(engine: Engine, messages: list[InternalMessage]) -> tuple[list[Committed], bool]:
+    """Admits whoever is next for the locks of these runs. Also says whether any could not be."""
+    if not messages:
+        return [], False
+    store, damaged = engine.store, list[str]()
+
+    def on_damage(run_id: str, error: Exception) -> None:
+        damaged.append(run_id)
+        log_damage(run_id, error)
+
+    changed = store.reads.load({each.run_id for each in messages}, on_damage=on_damage)
+    tenures = store.locks.grant({n for each in changed.values() for n in each.run.progress.locks})
+    holders = {run_id: changed[run_id] for run_id in tenures.keys() & changed.keys()}
+    holders |= store.reads.load(tenures.keys() - changed.keys(), on_damage=on_damage)
+    admissions, changes = {}, []
+    for run_id, before in holders.items():
+        admissions[run_id] = InternalMessage("", MessageKind.ADMIT, run_id, tenure=tenures[run_id])
+        (decision := Decision(store, before)).add(Proposal(admissions[run_id]))
+        changes += [decision.change()] if decision.effects else []
+    read_at, committed = store.database.timer(), []
+    for change, at in zip(changes, store.commits.save_together(changes), strict=True):
+        if at is not None:
+            committed.append(Committed(change.after(at, read_at), change.effects))
+        elif (found := _tell(engine, admissions[change.run.id])) is not None:
+            committed += found
+        else:
+            damaged.append(change.run.id)
+    return committed, bool(damaged)

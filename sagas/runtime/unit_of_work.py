@@ -1,0 +1,67 @@
+"""How calling code reaches the saga database: on our own connections, or in its transaction."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from sagas.core.events import Event
+from sagas.runtime.engine import Committed, Engine, Proposal
+from sagas.store.database import Execute
+
+
+class UnitOfWork:
+    """Our own connections, on which each change commits at once."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    @property
+    def execute(self) -> Execute:
+        return self.engine.database.execute
+
+    @property
+    def search(self) -> Execute:
+        """For an operator's questions about many runs."""
+        return self.engine.database.search
+
+    @property
+    def in_transaction(self) -> bool:
+        """Whether what is written now commits only when the caller says so."""
+        return False
+
+    def hides(self, run_id: str) -> bool:
+        """Whether the open transaction keeps this run and the workers from seeing each other."""
+        return self.in_transaction
+
+    @contextmanager
+    def writing(self, several: bool) -> Iterator[Execute]:
+        """One write of the store, or several, all or nothing."""
+        if several or not self.engine.database.dialect.chains_writes:
+            with self.engine.database.writing() as execute:
+                yield execute
+        else:
+            yield self.execute
+
+    def after_commit(self, committed: Sequence[Committed]) -> None:
+        self.engine.announce(committed)
+
+    def apply(self, run_id: str, event: Event) -> Committed:
+        with self.writing(several=False) as execute:
+            committed = self.engine.commit(run_id, [Proposal(event)], execute=execute)
+        self.after_commit([committed])
+        return committed
+
+
+class InsideOperation(UnitOfWork):
+    """The transaction of an atomic operation, whose worker announces what it has committed."""
+
+    def __init__(self, engine: Engine, execute: Execute) -> None:
+        super().__init__(engine)
+        self._execute = execute
+        self.committed: list[Committed] = []
+
+    @contextmanager
+    def writing(self, several: bool) -> Iterator[Execute]:
+        yield self._execute
+
+    def after_commit(self, committed: Sequence[Committed]) -> None:
+        self.committed += committed

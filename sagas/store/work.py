@@ -1,0 +1,188 @@
+"""The queue. A row is ready work, from the commit that queues it until the one that claims it.
+
+A lane is the work of one task on one queue. A worker chooses a lane, and takes its first rows.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    Double,
+    Integer,
+    Text,
+    bindparam,
+    exists,
+    func,
+    literal_column,
+    or_,
+    select,
+    true,
+    update,
+)
+
+from sagas.store.database import Database, Execute, id_rows, storable
+from sagas.store.durability import durable, undurable
+from sagas.store.reads import OnDamage, Reads, Snapshot
+from sagas.store.tables import pauses, runs, work
+
+RESERVED_FOR = 1  # seconds, in which the worker is to commit its claim
+
+
+class Lane(NamedTuple):
+    """As its first row shows it."""
+
+    queue: str
+    task: str
+    priority: int
+    first: str  # an id, which begins with its run's, and so with that run's time
+    number: int  # of the attempt
+    ready_at: float
+    remote: bool
+    problem: str | None
+    paused: bool
+    now: float
+
+
+class Ready(NamedTuple):
+    snapshot: Snapshot
+    task: str
+    operation: str
+    number: int
+
+
+class Backlog(NamedTuple):
+    count_ready: int
+    age: float  # of the oldest, in seconds
+
+
+class ReadyWork:
+    def __init__(self, database: Database, reads: Reads) -> None:
+        self._database, self._reads = database, reads
+        dialect, row, other = database.dialect, work.c, work.alias("other").c
+        queue, task = bindparam("queue_name", type_=Text), bindparam("task_name", type_=Text)
+        now = select(dialect.clock).scalar_subquery()  # read once
+        self._is_paused = exists().where(pauses.c.task == row.task)
+        named = dialect.among(row.id, select(dialect.rows("ids", id=Text)))
+
+        # One index probe for each lane, however long it is.
+        least = select(func.min(other.task)).where(other.queue == queue)
+        tasks = select(least.scalar_subquery().label("task")).cte("tasks", recursive=True)
+        following = least.where(other.task > tasks.c.task).correlate(tasks).scalar_subquery()
+        tasks = tasks.union_all(select(following).where(tasks.c.task.is_not(None)))
+        first = (
+            select(other.id)
+            .where(other.queue == queue, other.task == tasks.c.task)
+            .where(or_(other.reserved_until <= now, other.problem.is_not(None)))
+            .order_by(other.priority, other.id)
+            .limit(literal_column("1"))
+            .correlate(tasks)
+        )
+        shown = (
+            row.queue,
+            row.task,
+            row.priority,
+            row.id,
+            row.number,
+            row.ready_at,
+            row.remote,
+            row.problem,
+        )
+        firsts = select(first.scalar_subquery()).select_from(tasks)
+        self._lanes = database.hot(
+            select(*shown, self._is_paused, dialect.clock).where(dialect.among(row.id, firsts))
+        )
+        self._next_queue = select(func.min(row.queue)).where(row.queue > bindparam("after"))
+        self._visible = database.hot(select(row.id).where(named))
+
+        def taking(*conditions: Any, **values: Any) -> Any:
+            chosen = (
+                select(row.id)
+                .where(*conditions, ~self._is_paused)
+                .order_by(row.priority, row.id)
+                .limit(bindparam("most", type_=Integer))
+                .with_for_update(skip_locked=True)
+                .cte("chosen")
+            )
+            taken = update(work).where(dialect.among(row.id, select(chosen))).values(values)
+            taken = taken.returning(row.run_id, row.task, row.operation, row.number, row.id)
+            if not dialect.chains_writes:
+                return taken
+            found = durable(undurable(taken)).cte("taken")
+            # The subquery keeps the plan to one lookup for each row, however small the table is.
+            run = select(*reads.columns).where(runs.c.id == found.c.run_id)
+            itself = run.offset(literal_column("0")).lateral("run")
+            return database.hot(
+                select(*itself.c, *list(found.c)[:5]).join_from(found, itself, true())
+            )
+
+        in_lane = (row.queue == queue, row.task == task)
+        until = dialect.clock + literal_column(str(RESERVED_FOR))
+        self._reserve = taking(*in_lane, row.reserved_until <= now, reserved_until=until)
+        is_lost = row.sent_at <= bindparam("before", type_=Double)
+        self._take_commands = taking(*in_lane, is_lost, sent_at=dialect.clock, problem=None)
+        self._take_named = taking(named, is_lost, sent_at=dialect.clock, problem=None)
+        problem = bindparam("cause", type_=Text)
+        self._unsend = update(work).where(named).values(sent_at=0, problem=problem)
+        in_run = row.id.between(bindparam("low", type_=Text), bindparam("high", type_=Text))
+        pause = dialect.clock + bindparam("seconds", type_=Double)
+        self._set_aside = update(work).where(in_run).values(reserved_until=pause, problem=problem)
+        self._release = undurable(update(work).where(named).values(reserved_until=0))
+        self._backlogs = (
+            select(row.queue, row.task, func.count(), now - func.min(row.ready_at))
+            .where(~self._is_paused)
+            .group_by(row.queue, row.task)
+        )
+
+    def lanes(self, queue: str, execute: Execute | None = None) -> list[Lane]:
+        rows = (execute or self._database.execute)(self._lanes, {"queue_name": queue})
+        return [Lane(*row) for row in rows]
+
+    def all_lanes(self, execute: Execute | None = None) -> Iterator[Lane]:
+        execute, queue = execute or self._database.execute, ""
+        while queue := execute(self._next_queue, {"after": queue})[0][0]:
+            yield from self.lanes(queue, execute)
+
+    def reserve(self, queue: str, task: str, most: int, on_damage: OnDamage) -> list[Ready]:
+        """The first rows of a lane, with their runs. Other workers pass over them for a while."""
+        values = {"queue_name": queue, "task_name": task, "most": most}
+        return self._take(self._reserve, values, on_damage)
+
+    def take_commands(
+        self, lane: Lane, sent_before: float, most: int, on_damage: OnDamage
+    ) -> list[Ready]:
+        """Marks them as sent. One that never was counts as sent at time 0."""
+        values = {"queue_name": lane.queue, "task_name": lane.task, "most": most}
+        return self._take(self._take_commands, values | {"before": sent_before}, on_damage)
+
+    def take_unsent(self, ids: Sequence[str], on_damage: OnDamage) -> list[Ready]:
+        values = id_rows(ids) | {"most": len(ids), "before": 0}
+        return self._take(self._take_named, values, on_damage)
+
+    def mark_unsent(self, ids: Sequence[str], problem: str | None = None) -> None:
+        self._database.execute(self._unsend, id_rows(ids) | {"cause": problem})
+
+    def set_aside(self, run_id: str, problem: str) -> None:
+        """A run's work, for a lease, so that its lane goes on. `problem` is shown to operators."""
+        values = {"low": f"{run_id}:", "high": f"{run_id};", "seconds": self._database.lease}
+        self._database.execute(self._set_aside, values | {"cause": storable(problem)})
+
+    def release(self, ids: Iterable[str]) -> None:
+        """Work that was reserved and has not been claimed."""
+        self._database.execute(self._release, id_rows(ids))
+
+    def visible(self, ids: Sequence[str]) -> set[str]:
+        return {row[0] for row in self._database.execute(self._visible, id_rows(ids))}
+
+    def backlogs(self, execute: Execute) -> dict[tuple[str, str], Backlog]:
+        """By queue and task, without paused work."""
+        rows = execute(self._backlogs, {})
+        return {(queue, task): Backlog(n, max(0, age)) for queue, task, n, age in rows}
+
+    def _take(self, statement: Any, values: dict[str, Any], on_damage: OnDamage) -> list[Ready]:
+        database, read_at = self._database, self._database.timer()
+        rows = sorted(database.execute(statement, values), key=lambda row: row[-1])
+        if database.dialect.chains_writes:
+            found = self._reads.snapshots(rows, read_at, database.execute, on_damage)
+        else:
+            found = self._reads.load({row[0] for row in rows}, on_damage=on_damage)
+        return [Ready(found[row[0]], *row[-4:-1]) for row in rows if row[0] in found]

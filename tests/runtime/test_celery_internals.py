@@ -1,0 +1,106 @@
+"""Pins what `runtime/celery/internals.py` takes from Celery and kombu.
+
+Its workarounds are pinned on real workers, in `tests/processes/test_brokers.py`.
+"""
+
+import asyncio
+import re
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+from celery import Celery, current_task, signals
+from celery.worker.consumer import Consumer
+from celery.worker.request import Request
+
+from sagas.runtime.celery import internals
+from tests.support.cluster import ROOT
+
+
+@pytest.fixture
+def app():
+    return Celery("pinned", set_as_current=False, broker="memory://")
+
+
+def task_on(app, function, name="pinned", **options):
+    def run(*arguments):
+        return function(*arguments)
+
+    return app.task(run, name=name, shared=False, lazy=False, **options)
+
+
+def test_no_other_file_reaches_into_celery():
+    private = re.compile(
+        r"celery\.app\.trace|\b_state\b.*import|import .*\b_state\b|request_stack|task_buckets"
+    )
+    found = [path.name for path in ROOT.glob("sagas/**/*.py") if private.search(path.read_text())]
+    assert found == ["internals.py"]
+
+
+def test_the_app_made_so_far_is_never_an_invented_one(app, monkeypatch):
+    monkeypatch.setattr("celery._state._tls.current_app", None)
+    monkeypatch.setattr("celery._state.default_app", None)
+    assert internals.app_made_so_far() is None
+    app.set_current()
+    assert internals.app_made_so_far() is app
+
+
+def test_a_stamp_reaches_the_task(app):
+    task = task_on(app, lambda task: internals.stamp_of(task.request), bind=True)
+    headers, properties, body, _ = app.amqp.as_task_v2("id", task.name)
+    message = Mock(headers=headers, properties=properties, payload=body, delivery_info={})
+    request = Request(message, app=app, task=task, body=body, decoded=True)
+    internals.stamp(request, "host")
+    assert request.execute() == "host"
+
+
+def test_a_task_that_runs_in_place_has_its_id_and_signals(app):
+    task, seen = task_on(app, lambda n: f"{current_task.request.id} {1 // n}"), []
+
+    def note(task_id, state, **_):
+        seen.append((task_id, state))
+
+    signals.task_postrun.connect(note)
+    assert internals.run_in_place(task, "a", (1,)) == "a 1"
+    assert isinstance(internals.run_in_place(task, "b", (0,)), ZeroDivisionError)
+    assert seen == [("a", "SUCCESS"), ("b", "FAILURE")]
+
+
+@pytest.mark.parametrize("custom", [False, True])
+def test_a_wrapped_body_is_what_the_worker_calls_and_only_for_that_task(app, custom):
+    members = {"__call__": lambda task: task.run()} if custom else {}
+    base = type("Base", (app.Task,), members)
+    wrapped, other = (task_on(app, lambda: "ran", name, base=base) for name in "ab")
+    internals.wrap_body(wrapped, lambda body: lambda *given: f"checked, {body(*given)}")
+    assert [internals.run_in_place(each, "id", ()) for each in (wrapped, other)] == [
+        "checked, ran",
+        "ran",
+    ]
+
+
+def test_interleaved_coroutines_each_keep_their_task(app):
+    task, awaitables = task_on(app, print), []
+
+    async def own_id():
+        await asyncio.sleep(0)
+        return current_task.request.id
+
+    async def both():
+        return await asyncio.gather(*awaitables)
+
+    for id in "ab":
+        with internals.current(task, SimpleNamespace(id=id)):
+            awaitables.append(internals.with_current_task(own_id()))
+    assert asyncio.run(both()) == ["a", "b"]
+
+
+def test_what_is_read_from_the_consumer_and_the_pool(app):
+    for name, limit in (("sagas.a.b", "1/s"), ("sagas.a.c", None), ("theirs", "1/s")):
+        task_on(app, print, name, rate_limit=limit)
+    consumer = Consumer(None, app=app, timer=Mock(), controller=Mock(), pool=Mock())
+    assert internals.rate_limited(consumer) == {"sagas.a.b"}
+    assert not internals.sends_task_events(consumer)
+    consumer.event_dispatcher = app.events.Dispatcher(app.connection(), groups=["task"])
+    assert internals.sends_task_events(consumer)
+    pools = ("prefork", "threads", "solo")
+    assert [internals.has_time_limits(each) for each in pools] == [True, False, False]

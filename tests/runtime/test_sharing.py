@@ -1,0 +1,64 @@
+"""Who gets a slot next."""
+
+import pytest
+
+from tests.support.cluster import events
+from tests.support.waiting import until
+
+
+def calls_before(provider, order, call):
+    at = provider.requests(order, call)[0].at
+    return sum(each.at < at for some in list(provider._requests.values()) for each in some)
+
+
+def test_runs_behind_a_rate_limit_hold_no_slot(cluster):
+    limited = cluster.start_many("slowly", 300)
+    cluster.worker(concurrency=1)
+    assert limited[0].wait(60).state == "completed"
+    assert cluster.start("other").wait(60).state == "completed"
+    assert cluster.count("completed", "slowly") == 1
+
+
+def test_a_small_saga_does_not_wait_for_a_large_ones_backlog(cluster, provider):
+    cluster.start_many("line", 1000)
+    run = cluster.start("other")
+    cluster.worker(concurrency=1)
+    run.wait(60)
+    assert calls_before(provider, "o-1", "only") < 250
+
+
+def test_a_compensation_goes_before_newer_runs(cluster, provider):
+    gate = provider.gate("last", "o-1", then="reject")
+    cluster.sagas["line"].pause("first.compensate")
+    cluster.worker(concurrency=1)
+    run = cluster.start("line")
+    gate.reached()
+    cluster.start_many("line", 1000)
+    holding = provider.gate("first", "line-0")
+    gate.open()
+    holding.reached()
+    until(lambda: run.status().paused)
+    cluster.sagas["line"].resume("first.compensate")
+    holding.open()
+    assert run.wait(60).state == "failed"
+    assert calls_before(provider, "o-1", "undo_first") < 250
+
+
+@pytest.mark.parametrize("pool", ["prefork", "solo"])
+def test_an_ordinary_task_keeps_its_turn_in_a_backlog(cluster, provider, pool):
+    cluster.start_many("line", 20_000)
+    worker = cluster.worker(pool=pool, concurrency=1)
+    until(lambda: provider.ledger("line-0"))
+    cluster.app.send_task("tests.nap", (0,))
+    until(lambda: worker.said("'rested'"))
+    assert cluster.count("started", "line") > 10_000
+
+
+def test_a_run_that_kills_its_process_makes_no_other_unknown(cluster, provider):
+    provider.script("check", "poison", "die_after")
+    orders = [*(f"o-{n}" for n in range(40)), "poison", *(f"o-{n}" for n in range(40, 80))]
+    runs = cluster.sagas["quick"].start_many({"order_id": order} for order in orders)
+    cluster.worker(concurrency=1)
+    assert {run.wait(60).state for run in runs} == {"completed"}
+    assert [run for run in runs if "unknown" in events(run)] == [runs[40]]
+    assert events(runs[41]).count("claimed") == 2  # so it had been claimed with the poison
