@@ -28,6 +28,7 @@ class Handler:
             raise DefinitionError(f"{function!r} is not a function; options are given by keyword")
         self.function, layers = function, list(_layers(function))
         self.body = layers[-1]  # the function that the user wrote
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, self.body)))
         HANDLER_PACKAGES.add(str(getattr(self.body, "__module__", "")).partition(".")[0])
         named = next(each for each in layers if type(each) is not partial or vars(each))
         self.name: str = getattr(named, "__name__", type(named).__name__)

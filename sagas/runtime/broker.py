@@ -62,7 +62,7 @@ class Broker:
         self._events: deque[dict[str, Any]] = deque(maxlen=MAX_EVENTS)
         self._events_due = False
 
-    def announce(self, ready: Sequence[Work], at: float, wait: bool) -> None:
+    def announce(self, ready: Sequence[Work], at: float, wait: bool, named: bool = True) -> None:
         """At a low rate each has a message of its own. In a burst they share a wake-up."""
         by_queue: dict[str, list[Work]] = defaultdict(list)
         for work in ready:
@@ -76,7 +76,7 @@ class Broker:
                 wakeup = Wakeup(queue, some[0].task, max(each.timeout for each in some))
                 if in_burst:
                     self._linger(wakeup, at)
-                elif len(some) > BURST:
+                elif len(some) > BURST or not named:
                     messages.append(wakeup.message(at))
                 else:
                     messages += (message_for(each, at) for each in some)

@@ -1,14 +1,12 @@
-"""Lets one slot run many `async def` handlers at once, and lets a gevent pool run them at all.
+"""Lets one thread run many `async def` handlers at once.
 
 Each attempt goes through the same blocking code as any other, in a greenlet. Where that code would
 wait for the handler, the greenlet steps aside until the handler's task is done.
 """
 
 import asyncio
-import sys
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, copy_context
-from functools import cache
 from typing import Any, TypeVar, cast
 
 from greenlet import getcurrent, greenlet
@@ -19,7 +17,6 @@ T = TypeVar("T")
 Wrap = Callable[[Awaitable[Any]], Awaitable[Any]]
 
 GATHER_SECONDS = 0.002  # after one handler has ended, for others to share its commit
-MAX_NATIVE_THREADS = 1000
 
 _finish: ContextVar[Callable[[Awaitable[Any]], Any] | None] = ContextVar("finish", default=None)
 
@@ -28,25 +25,11 @@ def finish(awaitable: Awaitable[T]) -> T:
     """Runs an `async def` handler to its end."""
     if own := _finish.get():
         return cast(T, own(awaitable))
-    if under_gevent():  # whose greenlets would all take one's running loop for their own
-        return cast(T, _native_threads().apply(copy_context().run, (loops.finish, awaitable)))
     return loops.finish(awaitable)
 
 
-def under_gevent() -> bool:
-    monkey = sys.modules.get("gevent.monkey")
-    return bool(monkey and monkey.is_module_patched("socket"))
-
-
-@cache
-def _native_threads() -> Any:
-    from gevent.threadpool import ThreadPool
-
-    return ThreadPool(MAX_NATIVE_THREADS)
-
-
 class Coroutines:
-    """The attempts of one slot that are waiting for their handlers."""
+    """The attempts of one executor that are waiting for their handlers."""
 
     def __init__(self, wrap: Wrap) -> None:
         self._wrap = wrap

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from inspect import iscoroutinefunction
 from pathlib import Path
 from secrets import randbits
 from time import time, time_ns
@@ -51,6 +50,10 @@ class TaskInfo(NamedTuple):
     lookup: bool
     urgent: bool  # it undoes or establishes something, and goes before other work
     is_async: bool
+
+    @property
+    def can_share_a_loop(self) -> bool:
+        return self.is_async and not self.policy.atomic and not self.policy.remote
 
 
 class Listener(Protocol):
@@ -163,11 +166,14 @@ class Engine:
                     placed.handlers() if placed.operation.is_task else ()
                 ):
                     policy, urgent = plan.policies[name], bool(lookup) or name.endswith(COMPENSATE)
-                    is_async = any(map(iscoroutinefunction, (handler.function, handler.body)))
-                    info = TaskInfo(saga.name, policy, bool(lookup), urgent, is_async)
+                    info = TaskInfo(saga.name, policy, bool(lookup), urgent, handler.is_async)
                     found[keys.task_name(saga.name, name, info.lookup)] = info
             self._tasks[saga] = found
         return self._tasks[saga]
+
+    def all_tasks(self) -> dict[str, TaskInfo]:
+        sagas = list(self.sagas.values())
+        return {name: info for saga in sagas for name, info in self.tasks_of(saga).items()}
 
     def task(self, name: str) -> TaskInfo | None:
         saga = self.sagas.get(keys.saga_of(name))

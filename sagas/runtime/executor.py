@@ -5,10 +5,11 @@ A round's reports are committed together with the next round's claims. One run i
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import count
 from math import inf
 from pathlib import Path
 from threading import Lock, Thread
@@ -33,7 +34,7 @@ TURN = 1  # seconds of claiming, after which the queue's other tasks get the slo
 MAX_ROUND = 100  # runs that are claimed ahead of their handlers
 ROUND_SECONDS = 0.04  # that their handlers are expected to take
 TOO_LONG = 0.25  # then what a round has not begun is handed back
-POLL_SECONDS = 0.05  # for new work, while async handlers run and no message can reach the slot
+POLL_SECONDS = 0.05  # between looks for work that no wake-up has told of
 MAX_JOURNALED = 4096  # a longer result is not worth writing twice
 _TASK_FAILED = Answer(Outcome.UNKNOWN, "its task failed")
 
@@ -42,10 +43,10 @@ _TASK_FAILED = Answer(Outcome.UNKNOWN, "its task failed")
 class Slot:
     """What the pool allows a turn, and does for it."""
 
-    queue: str
+    queues: Sequence[str]
     ends_at: float = inf  # when the message's time limit ends the process, on the monotonic clock
-    concurrency: int = 1  # of async handlers
-    excluded: Collection[str] = ()  # tasks
+    concurrency: int = 1  # above 1 it runs only async handlers, and holds no slot of the pool
+    takes: Callable[[str, TaskInfo], bool] = lambda task, info: True
     stopping: Callable[[], bool] = lambda: False
     as_task: Callable[[Job, Callable[[], Outcome]], object] = lambda _, body: body()
     wrap: Wrap = lambda awaitable: awaitable
@@ -53,12 +54,9 @@ class Slot:
     journals: Path | None = None
     single: str | None = None  # the turn is for one attempt of this task, which Celery limits
 
-    def runs_many_of(self, info: TaskInfo) -> bool:
-        return info.is_async and self.concurrency > 1 and not info.policy.atomic
-
 
 class Round:
-    """Which claims may share a slot. Either async handlers, or quick idempotent ones, or one."""
+    """Which claims may be held at once: async handlers, or quick idempotent ones, or one."""
 
     def __init__(self, slot: Slot, scheduler: Scheduler, seconds_left: float, running: int) -> None:
         self._slot, self._scheduler, self._seconds_left = slot, scheduler, seconds_left
@@ -70,21 +68,21 @@ class Round:
         return not self._count and self._async < self._slot.concurrency
 
     def room_for(self, task: str, info: TaskInfo, budget: float = ROUND_SECONDS) -> int:
-        if task in self._slot.excluded or info.policy.timeout >= self._seconds_left:
+        if not self._slot.takes(task, info) or info.policy.timeout >= self._seconds_left:
             return 0
         if self._slot.single:
-            return task == self._slot.single and not (self._count or self._async)
-        if self._slot.runs_many_of(info):
-            return 0 if self._count else self._slot.concurrency - self._async
+            return task == self._slot.single and not self._count
+        if self._slot.concurrency > 1:
+            return self._slot.concurrency - self._async
         fitting = max(0, budget - self._seconds) / max(self._seconds_ahead(task, info), 1e-6)
         room = min(int(fitting), MAX_ROUND - self._count)
-        return 0 if self._async else max(room, not self._count)
+        return max(room, not self._count)
 
     def take(self, task: str, info: TaskInfo | None, number: int) -> bool:
         """A repeated attempt goes alone: it may be what killed the last process."""
         if info is None or info.policy.remote or not self.room_for(task, info, 2 * ROUND_SECONDS):
             return False
-        if self._slot.runs_many_of(info):
+        if self._slot.concurrency > 1:
             self._async += 1
         elif number > 1 and self._count:
             return False
@@ -110,14 +108,18 @@ class Executor:
         self._answered: list[tuple[Job, Answer]] = []
         self._helper: Thread | None = None
         self._may_hand_back = False
-        self._early: set[Job] = set()  # async ones from the turn itself, which keep the slot anyway
+        self._rotation = count()
         self._may_find_work, self._has_claimed, self._has_run_out = True, False, False
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._running) < self._slot.concurrency
 
     def is_over(self, seconds: float = TURN) -> bool:
         """Whether the turn has run out, as opposed to its work."""
         if self._slot.stopping() or (self._slot.single and self._has_claimed):
             return True
-        if self._timer() - self._began <= seconds or self._early:
+        if self._timer() - self._began <= seconds or self._slot.concurrency > 1:
             return False
         if not self._has_run_out:
             self._has_run_out = self._slot.ends_at < inf or self._scheduler.may_give_way()
@@ -139,7 +141,7 @@ class Executor:
             self._running.cancel()
             committer.postpone(self._take_all())
             self._journal.close(committer.close())
-            self._engine.heartbeat().stop_working(self._slot.queue, self)
+            self._engine.heartbeat().stop_working(self)
 
     def advance(
         self, answered: Sequence[tuple[Job, Answer]], named: Ready | None = None, claim: bool = True
@@ -161,15 +163,14 @@ class Executor:
             # Reports wait for this statement only if it is likely to find something.
             is_due = bool(self._running) and self._timer() - self._looked_at > POLL_SECONDS
             wanted = self._may_find_work and not answered
-            if wanted or is_due or self._scheduler.has_more(self._slot.queue):
+            if wanted or is_due or self._has_more():
                 self._reserve(round)
         jobs = committer.commit()
         if not committer.postponed:
             self._journal.restart(())
-        if jobs:
-            self._has_claimed = True
-            longest = max(job.claim.deadline - job.claim.claimed_at for job in jobs)
-            self._engine.heartbeat().work_on(self._slot.queue, self, longest)
+        for job in {job.task: job for job in jobs}.values():
+            self._has_claimed, seconds = True, job.claim.deadline - job.claim.claimed_at
+            self._engine.heartbeat().work_on(self, (self._queue_of(job), job.task), seconds)
         return jobs
 
     def call(self, job: Job) -> tuple[Answer, list[Job] | None]:
@@ -193,10 +194,17 @@ class Executor:
     def _should_look(self, answered: Sequence[tuple[Job, Answer]]) -> bool:
         """New work has its own wake-up. Looking sooner would only make the rounds smaller."""
         return (
-            self._scheduler.has_more(self._slot.queue)
+            self._has_more()
             or self._timer() - self._looked_at > POLL_SECONDS
             or any(job.run.plan.policy(job.operation).limited for job, _ in answered)
         )
+
+    def _has_more(self) -> bool:
+        return any(self._scheduler.has_more(each, self._slot.takes) for each in self._slot.queues)
+
+    def _queue_of(self, job: Job) -> str:
+        queue = job.run.plan.policy(job.operation).queue
+        return queue if queue in self._slot.queues else self._slot.queues[0]
 
     def _round(self) -> Round:
         seconds_left = self._slot.ends_at - self._timer()
@@ -207,7 +215,7 @@ class Executor:
         if round is None or report.answer.outcome is Outcome.HANDED_BACK:
             decision.add(Proposal(report))
             return
-        token, queue = self._committer.new_token(job.run.id), self._slot.queue
+        token, queue = self._committer.new_token(job.run.id), self._queue_of(job)
         offer = Offer(token, self._store.database.lease, queue, round.refused)
         while found := held((tried := decision.tried(Proposal(report, offer)))[0], token):
             name, claim = found
@@ -220,12 +228,14 @@ class Executor:
 
     def _reserve(self, round: Round) -> None:
         self._may_find_work, self._looked_at = False, self._timer()
+        first = next(self._rotation) % len(queues := self._slot.queues)
         with suppress(*UNAVAILABLE):  # then the worker's poll wakes the queue again
-            if reserved := self._scheduler.reserve(self._slot.queue, round.room_for, self._began):
-                self._claim(round, reserved)
-                if self._scheduler.has_more(self._slot.queue):
-                    self._may_find_work = True
-                    self._slot.on_backlog()
+            for queue in (*queues[first:], *queues[:first]):
+                if reserved := self._scheduler.reserve(queue, round.room_for, self._began):
+                    self._claim(round, reserved)
+                    if self._has_more():
+                        self._may_find_work = True
+                        self._slot.on_backlog()
 
     def _claim(self, round: Round, reserved: list[Ready]) -> None:
         left = []
@@ -245,9 +255,7 @@ class Executor:
 
     def _perform(self, jobs: list[Job]) -> None:
         for job in jobs:
-            if (info := self._task(job.task)) and self._slot.runs_many_of(info):
-                if self._timer() - self._began < TURN:
-                    self._early.add(job)
+            if self._slot.concurrency > 1:
                 left = attempts.seconds_left(self._store, job)
                 self._running.start(partial(self._perform_one, job), left)
             else:
@@ -285,7 +293,6 @@ class Executor:
         if self._journal.in_use and following is None and len(answer.value or "") < MAX_JOURNALED:
             self._journal.ended(job.run.id, job.ending(answer))
         with self._lock:
-            self._early.discard(job)
             self._answered += [(job, answer)] if following is None else []
             self._ahead += following or ()
 

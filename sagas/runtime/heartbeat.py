@@ -31,7 +31,7 @@ class Heartbeat:
         self._counts: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._tokens = count(randbits(63))
         self._claims: set[str] = set()
-        self._working: dict[tuple[str, object], float] = {}
+        self._working: dict[object, dict[tuple[str, str], float]] = {}  # until when
 
     def start(self) -> "Heartbeat":
         Thread(target=self._beat, name="sagas-heartbeat", daemon=True).start()
@@ -45,13 +45,16 @@ class Heartbeat:
     def release(self, *tokens: str) -> None:
         self._claims.difference_update(tokens)
 
-    def work_on(self, queue: str, who: object, seconds: float) -> None:
-        """Says for how long the queue is not to be taken for stalled."""
-        self._working[queue, who] = monotonic() + seconds
+    def work_on(self, who: object, lane: tuple[str, str], seconds: float) -> None:
+        """Says for how long a queue and its task are not to be taken for stalled."""
+        with self._lock:
+            self._working.setdefault(who, {})[lane] = monotonic() + seconds
 
-    def stop_working(self, queue: str, who: object) -> None:
-        if self._working.pop((queue, who), None):
-            self.work_on(queue, None, self._store.database.lease)
+    def stop_working(self, who: object) -> None:
+        with self._lock:
+            lanes = self._working.pop(who, ())
+        for lane in lanes:
+            self.work_on(None, lane, self._store.database.lease)
 
     def count(self, run: RunState, effects: Effects) -> None:
         """Counts the attempts that a commit ended. They are stored with the next renewal."""
@@ -86,12 +89,14 @@ class Heartbeat:
                 log_error("cannot renew the lease", error)
 
     def renew(self) -> None:
-        now, queues = monotonic(), set()
-        for key, until in self._working.copy().items():
-            if until > now:
-                queues.add(key[0])
-            elif self._working.get(key) == until:
-                self._working.pop(key, None)
+        now = monotonic()
+        with self._lock:
+            self._working = {
+                who: current
+                for who, lanes in self._working.items()
+                if (current := {lane: until for lane, until in lanes.items() if until > now})
+            }
+            names = {name for lanes in self._working.values() for lane in lanes for name in lane}
         claims, capabilities = self._claims.copy(), self.capabilities and self.capabilities()
-        if claims or queues or capabilities:
-            self._store.leases.renew(self.id, claims, queues, capabilities)
+        if claims or names or capabilities:
+            self._store.leases.renew(self.id, claims, names, capabilities)

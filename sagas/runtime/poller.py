@@ -102,15 +102,14 @@ class Poller:
 
     def _capabilities(self) -> Capabilities:
         engine = self._engine
-        known = [
-            each for saga in list(engine.sagas.values()) for each in engine.tasks_of(saga).items()
-        ]
+        known = engine.all_tasks().items()
         return Capabilities(
             list(self._queues()),
             [name for name, info in known if not info.policy.remote],
             self._inbox.served,
             [name for name, info in known if info.policy.remote],
             dict(engine.broker().problems),
+            dict(self._inbox.reached),
         )
 
     def _wake(self, queue: str) -> None:

@@ -52,7 +52,11 @@ class Relay:
         engine = self._engine
         ready = [work for _, effects in committed for work in effects.send]
         if local := [work for work in ready if not work.remote]:
-            engine.broker().announce(local, committed[-1].after.now, wait)
+            # The async worker's attempts outlive a message, so none may bear their ids.
+            infos = (engine.task(task) for task in {work.task for work in local})
+            is_on = engine.settings.async_concurrency > 1
+            named = not (is_on and any(info and info.can_share_a_loop for info in infos))
+            engine.broker().announce(local, committed[-1].after.now, wait, named)
         if len(local) < len(ready):
             with suppress(*UNAVAILABLE):
                 commands.send_new(engine, [work for work in ready if work.remote])

@@ -104,7 +104,7 @@ class Scheduler:
             lanes = self.lanes(queue, began if fresh else woken_at)
             for lane, info in lanes:
                 most = room_for(lane.task, info)
-                if lane.number > 1 and not info.is_async:
+                if lane.number > 1 and not info.can_share_a_loop:
                     most = min(most, 1)
                 if most and info.policy.limited and not info.lookup:
                     most = min(1, limits.room(lane.task, info.policy).claims)
@@ -118,9 +118,9 @@ class Scheduler:
                     return found
         return []
 
-    def has_more(self, queue: str) -> bool:
+    def has_more(self, queue: str, takes: Callable[[str, TaskInfo], bool]) -> bool:
         """As far as the last claims have shown."""
-        return any(self._known(queue))
+        return any(takes(lane.task, info) for lane, info in self._known(queue))
 
     def may_give_way(self) -> bool:
         """A process's slots end their turns one by one, since each that does costs a message."""

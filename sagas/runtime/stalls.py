@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sagas.runtime.engine import Engine
 from sagas.store.database import Execute
-from sagas.store.leases import HEARD_FOR, Workers
+from sagas.store.leases import Workers
 from sagas.store.work import Lane
 
 BUSY_LEASES = 3  # for which workers may be busy with other tasks
@@ -15,7 +15,7 @@ BUSY_LEASES = 3  # for which workers may be busy with other tasks
 class Stall:
     queue: str
     task: str
-    cause: str  # no_worker, no_handler, no_service, broker, not_taken or error
+    cause: str  # no_worker, no_handler, no_service, broker, not_taken, limit or error
     reason: str
     seconds: float  # for which the work has been ready
 
@@ -31,13 +31,16 @@ def find(engine: Engine, execute: Execute, lanes: Iterable[Lane] | None = None) 
     if not due:
         return []
     workers, limited = store.leases.workers(execute), store.limits.holding_back(execute)
-    found = ((each, _why(each, workers, each.task in limited, lease)) for each in due)
+    full = store.limits.full(execute)
+    found = ((e, _why(e, workers, e.task in limited, e.task in full, lease)) for e in due)
     return [
         Stall(lane.queue, lane.task, *why, lane.now - lane.ready_at) for lane, why in found if why
     ]
 
 
-def _why(lane: Lane, workers: Workers, is_limited: bool, lease: float) -> tuple[str, str] | None:
+def _why(
+    lane: Lane, workers: Workers, is_limited: bool, is_full: bool, lease: float
+) -> tuple[str, str] | None:
     everyone = workers.capabilities
     if lane.problem:
         return "broker" if lane.remote else "error", lane.problem
@@ -49,14 +52,19 @@ def _why(lane: Lane, workers: Workers, is_limited: bool, lease: float) -> tuple[
         return "no_worker", "no live worker reads that queue"
     if not able:
         return "no_handler", "no live worker has its stub" if lane.remote else _NO_HANDLER
-    is_heard = any((lane.queue, lane.task) in each.services for each in able)
-    # A service that lacks this handler may be busy with the queue's other commands.
-    is_left_out = lane.remote and not is_heard and lane.now - lane.ready_at > HEARD_FOR
-    if is_limited or (lane.queue in workers.working_on and not is_left_out):
+    if lane.task in workers.working_on:
+        return None
+    if is_limited:
+        return ("limit", _LIMIT) if is_full and not lane.remote else None
+    is_old = lane.now - lane.ready_at >= BUSY_LEASES * lease
+    if lane.remote and is_old:
+        if any(each.reached.get(lane.queue, 0) > lane.ready_at + lease for each in able):
+            return "no_service", "its service has taken later commands; it may lack this handler"
+    if lane.queue in workers.working_on:
         return None
     if all(lane.queue in each.problems for each in able):
         return "broker", able[0].problems[lane.queue]
-    if lane.now - lane.ready_at < BUSY_LEASES * lease:
+    if not is_old:
         return None
     if lane.remote:
         return "no_service", "no service has asked for its commands"
@@ -64,3 +72,4 @@ def _why(lane: Lane, workers: Workers, is_limited: bool, lease: float) -> tuple[
 
 
 _NO_HANDLER = "no live worker on that queue has its handler"
+_LIMIT = "attempts whose workers have gone fill its max_in_flight, until their timeout has passed"

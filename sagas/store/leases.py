@@ -13,8 +13,6 @@ from sagas.store.tables import leases, sweeper
 
 # Longer than an operation's patience, so that "no worker for an hour" can be told from the rows.
 KEEP_WORKERS = 2 * 3600
-# A service has no lease. It counts as alive for this long after it last asked for a claim.
-HEARD_FOR = 600
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,7 @@ class Capabilities:
     services: list[tuple[str, str]] = field(default_factory=list)  # queues and tasks lately heard
     stubs: list[str] = field(default_factory=list)  # the tasks whose commands it can send
     problems: dict[str, str] = field(default_factory=dict)  # why it cannot send, by queue
+    reached: dict[str, float] = field(default_factory=dict)  # see `Inbox.reached`
 
 
 @dataclass
@@ -34,7 +33,7 @@ class Workers:
 
     now: float = 0
     leases: dict[str, float] = field(default_factory=dict)  # by claim token
-    working_on: set[str] = field(default_factory=set)  # queues
+    working_on: set[str] = field(default_factory=set)  # queues and tasks
     capabilities: list[Capabilities] = field(default_factory=list)
 
 

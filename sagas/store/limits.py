@@ -126,6 +126,10 @@ class Limits:
         now = select(dialect.clock).scalar_subquery()
         in_use = select(slot.task).where(slot.taken_at > now - LONGEST_PERIOD).distinct()
         self._holding_back: Any = union_all(select(pause.task), in_use)
+        is_full = func.min(slot.taken_at) >= HELD
+        self._full = (
+            select(slot.task).where(slot.kind == IN_FLIGHT).group_by(slot.task).having(is_full)
+        )
         self._paused = select(pause.task, pause.reason, pause.paused_by, pause.paused_at)
 
     def room(self, task: str, policy: Policy, execute: Execute | None = None) -> Room:
@@ -142,6 +146,10 @@ class Limits:
     def holding_back(self, execute: Execute | None = None) -> set[str]:
         """The tasks that are paused, or have a limit that is in use."""
         return {row[0] for row in (execute or self._database.execute)(self._holding_back, {})}
+
+    def full(self, execute: Execute) -> set[str]:
+        """The tasks that have as many attempts in flight as they may."""
+        return {row[0] for row in execute(self._full, {})}
 
     def pause(self, task: str, reason: str, by: str) -> bool:
         values = {"task_name": task, "new_reason": storable(reason), "new_paused_by": storable(by)}

@@ -159,7 +159,7 @@ class Workers:
 
     def _claim(self, work: Work) -> None:
         engine = self._engine
-        executor = Executor(engine, self._scheduler, Slot(work.queue))
+        executor = Executor(engine, self._scheduler, Slot([work.queue]))
         if not work.remote:
             ready = Ready(engine.load(work.run_id), work.task, work.operation, work.number)
             self._hold(executor.advance([], ready), executor)

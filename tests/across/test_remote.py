@@ -1,5 +1,5 @@
 from contextlib import closing
-from itertools import product
+from itertools import count, product
 
 from kombu import Producer
 
@@ -163,3 +163,15 @@ def test_a_report_that_reaches_a_worker_without_the_stub_is_kept(cluster, provid
     cluster.worker(concurrency=1)
     assert run.wait(60).state == "completed"
     assert (provider.ledger("o-1"), "unknown" in events(run)) == (SHIPPED, False)
+
+
+def test_a_busy_service_that_lacks_one_handler_is_a_stall(cluster):
+    cluster.worker(concurrency=1), cluster.service()
+    left_out, numbers = cluster.start("remote_unserved"), count()
+
+    def stalled_beside_other_traffic():
+        assert cluster.start("remote", f"o-{next(numbers)}").wait(60).state == "completed"
+        return left_out.status().stalled
+
+    [stall] = until(stalled_beside_other_traffic)
+    assert (stall.cause, stall.task) == ("no_service", "sagas.remote_unserved.charge")

@@ -64,6 +64,18 @@ def quick():
     return made
 
 
+def mixed():
+    """A sync step, and then an async one that waits for the provider."""
+    made = saga("mixed", step("first"))
+
+    @made.step(**USUAL)
+    async def charge(ctx: Context, order_id: str) -> None:
+        await asyncio.to_thread(call, "charge", ctx, order_id)
+
+    made.add(step("last"))
+    return made
+
+
 def timer():
     made = saga("timer")
     made.add(step("first"), delay=0.5)
@@ -79,7 +91,7 @@ def define():
         saga("limited", step("first", max_in_flight=20)),
         saga("locked", step("first"), locks=["account:{order_id}"]),
         timer(),
-        *(concurrent(), hanging(), quick()),
+        *(concurrent(), hanging(), mixed(), quick()),
     ]
     return {each.name: each for each in every}
 

@@ -31,8 +31,8 @@ def migrate(project):
     return manage(project, "migrate", "--run-syncdb")
 
 
-def start(project, order_id):
-    manage(project, "sagas", "start", "book", f'{{"order_id": "{order_id}"}}')
+def start(project, order_id, saga="book"):
+    manage(project, "sagas", "start", saga, f'{{"order_id": "{order_id}"}}')
     [(run_id,)] = project.sql(f"SELECT id FROM sagas_runs WHERE key = '{order_id}'")
     return project.run(run_id)
 
@@ -110,6 +110,18 @@ def test_steps_get_a_fresh_connection_after_a_database_restart(project, postgres
     gate.open()
     for status in (run.wait(60), start(project, "o-3").wait(60)):
         assert [(step.state, step.attempts) for step in status.steps.values()] == [("done", 1)] * 3
+
+
+def test_a_slow_query_holds_up_no_async_handler_that_makes_none(project):
+    project.configure(saga_async_concurrency=10)
+    migrate(project)
+    gate = project.provider.gate("query", "blocking")
+    project.worker(concurrency=1)
+    slow = start(project, "blocking", "slow")
+    gate.reached()
+    assert start(project, "o-1", "slow").wait(60).state == "completed"
+    gate.open()
+    assert slow.wait(60).state == "completed"
 
 
 def test_django_celery_beat_runs_the_coordinator(project):

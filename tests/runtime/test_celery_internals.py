@@ -102,5 +102,7 @@ def test_what_is_read_from_the_consumer_and_the_pool(app):
     assert not internals.sends_task_events(consumer)
     consumer.event_dispatcher = app.events.Dispatcher(app.connection(), groups=["task"])
     assert internals.sends_task_events(consumer)
+    threads = SimpleNamespace(pool_cls="threads", concurrency=7)
+    assert (internals.slots_per_process(threads), internals.is_green("threads")) == (7, False)
     pools = ("prefork", "threads", "solo")
     assert [internals.has_time_limits(each) for each in pools] == [True, False, False]

@@ -1,5 +1,7 @@
 """One executor under each of Celery's pools and their options."""
 
+import signal
+
 import pytest
 
 from tests.support.cluster import events, reaches
@@ -26,16 +28,59 @@ def test_an_async_handler_is_cancelled_at_its_deadline_and_others_go_on(make_cro
     assert {run.wait(60).state for run in others} == {"completed"}
 
 
+@pytest.mark.parametrize("pool", ["prefork", "solo"])
+def test_long_async_handlers_keep_nothing_else_out_of_the_slot(make_crowd, pool):
+    cluster = make_crowd(saga_async_concurrency=20)
+    worker, runs, gates = cluster.worker(pool=pool, concurrency=1), [], []
+    for number in range(3):
+        gates.append(cluster.provider.gate("charge", f"o-{number}"))
+        runs.append(cluster.start("mixed", f"o-{number}"))
+        gates[-1].reached()
+        cluster.swept_again(6)  # longer than a turn
+    assert cluster.start("mixed", "quick").wait(60).state == "completed"
+    cluster.app.send_task("tests.nap", (0,))
+    until(lambda: worker.said("'rested'"))
+
+    worker.popen.terminate()
+    until(lambda: list(cluster.folder.glob("sagas-*/stopping")))
+    for gate in gates:
+        gate.open()
+    assert worker.popen.wait(60) == 0
+    assert [events(run, "charge") for run in runs] == [["claimed", "done"]] * 3
+    assert [worker.output.count(f"postrun {run.id}:charge:1") for run in runs] == [1] * 3
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_cold_shutdown_waits_for_no_async_handler(make_crowd, pool):
+    cluster = make_crowd(saga_async_concurrency=20)
+    worker = cluster.worker(pool=pool)
+    [run] = cluster.start_many("concurrent", 1, cents=2)  # it waits for a second
+    until(lambda: events(run, "meet"))
+    worker.stop(signal.SIGQUIT)
+    assert "done" not in events(run)
+
+
+def test_a_process_that_is_replaced_first_finishes_its_async_handlers(make_crowd):
+    cluster = make_crowd(saga_async_concurrency=20)
+    cluster.worker("--max-tasks-per-child", 1)
+    runs = cluster.start_many("mixed", 30)
+    assert {run.wait(60).steps["charge"].attempts for run in runs} == {1}
+    assert cluster.count("completed", "mixed") == 30
+
+
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-def test_gevent_runs_sync_and_async_handlers_at_once(make_crowd, broker):
+def test_gevent_runs_sync_handlers_at_once_and_refuses_async_ones(make_crowd, broker):
     cluster = make_crowd(broker=broker)
+    refusing = cluster.worker(pool="gevent", ready=False)
+    assert refusing.popen.wait(60) != 0
+    assert "cannot run the async handler sagas.concurrent.meet" in refusing.output
     cluster.provider.script("last", "line-0", "reject")
     gate = cluster.provider.gate("first", "line-1")
-    cluster.worker(pool="gevent", concurrency=8)
-    plain, awaited = cluster.start_many("line", 30), cluster.start_many("concurrent", 12, cents=3)
-    assert {run.wait(60).state for run in awaited} == {"completed"}
+    cluster.worker(pool="gevent", concurrency=8, TEST_WITHOUT="concurrent hanging mixed")
+    runs = cluster.start_many("line", 30)
+    assert {run.wait(60).state for run in runs[2:]} == {"completed"}
     gate.open()
-    assert [run.wait(60).state for run in plain] == ["failed"] + ["completed"] * 29
+    assert [run.wait(60).state for run in runs[:2]] == ["failed", "completed"]
 
 
 def test_attempts_are_counted_though_each_process_ends_after_a_task(cluster):

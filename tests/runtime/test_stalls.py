@@ -5,6 +5,7 @@ import pytest
 from sagas.console.admin_service import AdminService
 from sagas.console.metrics import exposition
 from tests.operators.conftest import TOKENS, Dashboard
+from tests.support.provider import Gate
 from tests.support.waiting import until
 
 
@@ -65,3 +66,15 @@ def test_an_error_that_would_only_come_again_is_reported_and_fails_alone(cluster
     assert "raised unexpected" not in worker.output
     cluster.sql("ALTER TABLE sagas_runs DROP CONSTRAINT odd")
     assert refused.wait(60).state == "completed"
+
+
+def test_a_limit_that_is_filled_by_a_dead_workers_attempts(cluster, provider):
+    provider.script("first", "*", then=Gate())
+    doomed, runs = cluster.worker(pool="threads", concurrency=24), cluster.start_many("limited", 21)
+    until(lambda: cluster.count("pending", "limited") == 20)
+    cluster.swept_again(25)  # longer than a lease
+    assert AdminService().health().ok
+    doomed.kill()
+    cluster.worker()
+    [waiting] = (run for run in runs if run.status().state == "started")
+    assert until(lambda: waiting.status().stalled)[0].cause == "limit"

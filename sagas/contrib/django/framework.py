@@ -1,10 +1,11 @@
 """Application code reaches runs through Django's connection; workers keep their own."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 
-from asgiref.sync import async_to_sync, sync_to_async
+from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
 from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
 from sqlalchemy import make_url
 
@@ -28,6 +29,7 @@ class Django(Framework):
         self._real_names = {alias: each["NAME"] for alias, each in connections.settings.items()}
         self._urls: dict[tuple[str, str], str] = {}
         self._checked: Database | None = None
+        self._dropping: Future[None] | None = None
 
     @property
     def under_test(self) -> bool:
@@ -97,11 +99,11 @@ class Django(Framework):
             connections.close_all()
 
     def finish(self, awaitable: Awaitable[T]) -> T:
-        async def on_fresh_connections() -> T:
-            await sync_to_async(drop_stale_connections)()  # the async ORM has a thread of its own
-            return await awaitable
-
-        return super().finish(on_fresh_connections())
+        # The async ORM has one thread of its own, which takes this before the handler's queries.
+        # The handler does not wait for it: that thread may be in another handler's slow query.
+        if self._dropping is None or self._dropping.running() or self._dropping.done():
+            self._dropping = SyncToAsync.single_thread_executor.submit(drop_stale_connections)
+        return super().finish(awaitable)
 
     @contextmanager
     def atomic(self, engine: Engine, seconds: float) -> Iterator[Atomic]:

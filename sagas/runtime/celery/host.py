@@ -14,6 +14,7 @@ class Host:
     folder: Path  # made only when the worker begins to stop
     journals: Path | None = None
     has_time_limits: bool = False
+    slots: int = 1  # of the pool, in each of its processes
     sends_events: bool = False
     rate_limited: frozenset[str] = frozenset()  # by Celery
     pid: int = field(default_factory=os.getpid)
@@ -24,7 +25,14 @@ class Host:
             return self.folder in _stopping
         return os.access(f"{self.folder}/stopping", os.F_OK)  # Path.exists is 4 times slower
 
-    def begin_stopping(self) -> None:
+    @property
+    def aborting(self) -> bool:
+        """In a cold shutdown, which waits for no handler."""
+        return (self.folder / "aborting").exists()
+
+    def begin_stopping(self, cold: bool = False) -> None:
         _stopping.add(self.folder)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         (self.folder / "stopping").touch()
+        if cold:
+            (self.folder / "aborting").touch()

@@ -8,8 +8,7 @@ from celery.utils.text import str_to_list
 
 from sagas.core.errors import ConfigurationError
 from sagas.runtime import coordinator, folder, registry
-from sagas.runtime.celery import tasks
-from sagas.runtime.celery.internals import Workarounds
+from sagas.runtime.celery import internals, tasks
 from sagas.runtime.engine import Engine
 from sagas.runtime.logs import fatal
 from sagas.runtime.relay import Relay
@@ -85,7 +84,25 @@ def _join_worker(sender: Any, **_: Any) -> None:
         with fatal():
             read_services(sender.app)
     if engine or service.served:
-        sender.app.steps["consumer"].add(Workarounds)
+        with fatal():
+            _refuse_async_under_gevent(sender, engine)
+        sender.app.steps["consumer"].add(internals.Workarounds)
+
+
+def _refuse_async_under_gevent(worker: Any, engine: Engine | None) -> None:
+    """Its greenlets would all take one's event loop for their own, and its threads are not real."""
+    if not internals.is_green(worker.pool_cls):
+        return
+    names = [name for name, each in service.served.items() if each.participant.handler.is_async]
+    for name, info in engine.all_tasks().items() if engine else ():
+        is_read = info.policy.queue in worker.app.amqp.queues.consume_from
+        if is_read and info.is_async and not info.policy.remote:
+            names.append(name)
+    if names:
+        raise ConfigurationError(
+            f"a gevent or eventlet pool cannot run the async handler {names[0]}; give such steps "
+            "a queue that a prefork, threads or solo worker reads"
+        )
 
 
 def _schedule_coordinator(sender: Any, **_: Any) -> None:

@@ -39,8 +39,26 @@ def stamp_of(request: Any) -> Any:
 
 
 def has_time_limits(pool: Any) -> bool:
-    name: str = get_implementation(pool).__module__
-    return name.endswith(("prefork", "gevent", "eventlet"))
+    return is_green(pool) or _name_of(pool) == "prefork"
+
+
+def is_green(pool: Any) -> bool:
+    return _name_of(pool) in ("gevent", "eventlet")
+
+
+def slots_per_process(worker: Any) -> int:
+    return 1 if _name_of(worker.pool_cls) in ("prefork", "solo") else int(worker.concurrency)
+
+
+def _name_of(pool: Any) -> str:
+    return str(get_implementation(pool).__module__).rpartition(".")[2]
+
+
+def is_terminating() -> bool:
+    """Whether a cold shutdown has begun. It is an exit code, which may be 0."""
+    from celery.worker import state
+
+    return state.should_terminate is not None and state.should_terminate is not False
 
 
 def rate_limited(consumer: Any) -> frozenset[str]:

@@ -6,6 +6,7 @@ Whichever message a slot gets, it takes a turn on that message's queue.
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import Any
@@ -18,12 +19,12 @@ from sagas.core import keys
 from sagas.core.decide import is_queued
 from sagas.core.events import Outcome, Work
 from sagas.runtime import coordinator
+from sagas.runtime.async_worker import AsyncWorker
 from sagas.runtime.attempts import Job
 from sagas.runtime.broker import BrokerUnavailable
 from sagas.runtime.celery import internals
 from sagas.runtime.celery.host import Host
-from sagas.runtime.coroutines import under_gevent
-from sagas.runtime.engine import Engine
+from sagas.runtime.engine import Engine, TaskInfo
 from sagas.runtime.executor import Executor, Slot
 from sagas.runtime.logs import log_error, logger
 from sagas.runtime.messages import (
@@ -54,6 +55,7 @@ _body: ContextVar[Callable[[], str] | None] = ContextVar("sagas_in_place", defau
 @dataclass
 class _Process:
     scheduler: Scheduler
+    async_worker: AsyncWorker
     tasks: Mapping[str, Task]  # the app's own attribute takes a lock at each use
     # By queue: when a turn last ran out and sent a wake-up in its place, on the database's clock.
     handed_on_at: dict[str, float] = field(default_factory=dict)
@@ -62,12 +64,23 @@ class _Process:
 _processes: dict[Engine, PerProcess[_Process]] = {}
 
 
+def _new_process(engine: Engine) -> _Process:
+    scheduler = Scheduler(engine)
+    return _Process(scheduler, AsyncWorker(engine, scheduler), engine.app.tasks)
+
+
+def finish_async(engine: Engine, host: Host) -> None:
+    """Before a process ends."""
+    if process := _processes[engine].made:
+        process.async_worker.close(lambda: host.aborting)
+
+
 def register(engine: Engine) -> None:
     """Adds the tasks that the app does not have yet. Each finds its handler by name when run."""
     app = engine.app
     if coordinator.TASK not in app.tasks:
         _register_coordinator(engine)
-        _processes[engine] = PerProcess(lambda: _Process(Scheduler(engine), app.tasks))
+        _processes[engine] = PerProcess(partial(_new_process, engine))
     names = [WAKE_TASK]
     for saga in list(engine.sagas.values()):
         for operation, placed in saga.operations.items():
@@ -87,7 +100,8 @@ def register(engine: Engine) -> None:
 
     for name in names:
         if name not in app.tasks:
-            app.task(run, name=name, throws=(AttemptFailed,), **_OPTIONS)
+            unlimited = {"rate_limit": 0} if name == WAKE_TASK else {}  # whatever the default is
+            app.task(run, name=name, throws=(AttemptFailed,), **unlimited, **_OPTIONS)
 
 
 class _Turn:
@@ -124,6 +138,7 @@ class _Turn:
         try:
             if self._engine.task(self._wakeup.task) is None:
                 pass_on(self._engine, self._wakeup, self._sent_at)
+            self._wake_async()
             if not self._is_redundant():
                 taken_elsewhere = self._work()
         except UNAVAILABLE:
@@ -135,6 +150,32 @@ class _Turn:
         if taken_elsewhere and self._host.sends_events:
             raise Ignore  # or Flower would show this in place of that attempt's own outcome
         return "skipped" if self._named else "done"
+
+    def _takes(self, task: str, info: TaskInfo) -> bool:
+        return task not in self._excluded and not self._is_for_async(task, info)
+
+    def _is_for_async(self, task: str, info: TaskInfo) -> bool:
+        is_on = self._engine.settings.async_concurrency > 1
+        return is_on and info.can_share_a_loop and task not in self._host.rate_limited
+
+    def _wake_async(self) -> None:
+        concurrency = self._engine.settings.async_concurrency
+        if concurrency == 1:
+            return
+        self._scheduler.lanes(self._queue, since=monotonic())
+        if self._scheduler.has_more(self._queue, self._is_for_async):
+            slot = Slot(
+                [self._queue],
+                concurrency=concurrency * self._host.slots,
+                takes=self._is_for_async,
+                stopping=lambda: self._host.stopping,
+                as_task=self._in_place,
+                wrap=internals.with_current_task,
+                on_backlog=self._spread,
+                journals=self._host.journals,
+            )
+            if not self._process.async_worker.wake(slot):  # another process may have room
+                pass_on(self._engine, self._wakeup, self._sent_at)
 
     def _is_redundant(self) -> bool:
         """Old messages would each take a turn, one after another, ahead of the project's tasks.
@@ -158,18 +199,17 @@ class _Turn:
             )
             # After a wait, other work may have a better right to the slot.
             if is_waiting and seen.now - self._sent_at < PROMPT:
-                if not seen.run.plan.policy(named.operation).limited:
+                info = self._engine.task(named.task)
+                if info and self._takes(named.task, info) and not info.policy.limited:
                     first = Ready(seen, named.task, named.operation, named.number)
         slot = Slot(
-            self._queue,
+            [self._queue],
             self._ends_at,
-            1 if under_gevent() else self._engine.settings.async_concurrency,
-            self._excluded,
-            lambda: self._host.stopping,
-            self._as_task,
-            internals.with_current_task,
-            self._spread,
-            self._host.journals,
+            takes=self._takes,
+            stopping=lambda: self._host.stopping,
+            as_task=self._as_task,
+            on_backlog=self._spread,
+            journals=self._host.journals,
             single=self._task.name if self._is_limited_by_celery else None,
         )
         executor = Executor(self._engine, self._scheduler, slot)
@@ -200,11 +240,13 @@ class _Turn:
         return bool(lanes)
 
     def _as_task(self, job: Job, body: Callable[[], Outcome]) -> None:
-        """Each attempt is a Celery task, with its own id, signals and events."""
         if self._named and self._outcome is None and job.id == self._named.id:
-            with internals.current(self._task, self._request):
-                self._outcome = body()
-            return
+            self._outcome = body()
+        else:
+            self._in_place(job, body)
+
+    def _in_place(self, job: Job, body: Callable[[], Outcome]) -> None:
+        """Each attempt is a Celery task, with its own id, signals and events."""
         task_id, args = job.id, (job.run.id, job.operation, job.claim.number)
         hostname, sends_events = self._request.hostname, self._host.sends_events
         lineage = {"root_id": job.run.id, "parent_id": self._request.id}
@@ -232,7 +274,7 @@ class _Turn:
 
 
 def pass_on(engine: Engine, wakeup: Wakeup, sent_at: float) -> None:
-    """From a worker that lacks the task. Another on the same queue may have it."""
+    """From a worker that lacks the task, or room for it. Another on the same queue may not."""
     if wakeup.hops < MAX_HOPS:
         engine.broker().send([wakeup._replace(hops=wakeup.hops + 1).message(sent_at)])
 
@@ -255,4 +297,6 @@ def _register_coordinator(engine: Engine) -> None:
         options["expires"] = max(1, coordinator.STALE_SWEEPS * engine.settings.sweep_interval)
         return super(type(task), task).apply_async(*args, **options)
 
-    engine.app.task(coordinate, name=coordinator.TASK, apply_async=apply_async, **_OPTIONS)
+    engine.app.task(
+        coordinate, name=coordinator.TASK, apply_async=apply_async, rate_limit=0, **_OPTIONS
+    )

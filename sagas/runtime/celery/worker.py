@@ -38,7 +38,12 @@ class WorkerBootstep(bootsteps.StartStopStep):  # type: ignore[misc]
             serializer_of(engine.app)
             self._journals = journal.folder_for(str(engine.database))
         folder = Path(tempfile.gettempdir(), f"sagas-{token_hex(12)}")
-        self._host = Host(folder, self._journals, internals.has_time_limits(worker.pool_cls))
+        self._host = Host(
+            folder,
+            self._journals,
+            internals.has_time_limits(worker.pool_cls),
+            internals.slots_per_process(worker),
+        )
         self._inbox = Inbox(engine, self._stopped)
         limited = lambda: internals.rate_limited(worker.consumer)  # noqa: E731
         self._poller = Poller(engine, self._inbox, self._journals, limited)
@@ -68,6 +73,8 @@ class WorkerBootstep(bootsteps.StartStopStep):  # type: ignore[misc]
         pause = 0.0
         try:
             while not self._stopped.wait(pause):
+                if internals.is_terminating():  # which Celery tells only once its pool has ended
+                    self._begin_stopping()
                 pause = self._poller.poll()
         except SchemaError as error:
             logger.critical("%s", error)
@@ -75,9 +82,11 @@ class WorkerBootstep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _begin_stopping(self, **_: Any) -> None:
         if not self._stopped.is_set():
-            self._host.begin_stopping()
+            self._host.begin_stopping(cold=internals.is_terminating())
 
     def _clean_up(self, **_: Any) -> None:
+        self._begin_stopping()
+        self._flush()
         self._stopped.set()
         with suppress(*UNAVAILABLE, SchemaError):
             journal.recover(self.engine, self._journals)
@@ -85,6 +94,7 @@ class WorkerBootstep(bootsteps.StartStopStep):  # type: ignore[misc]
         shutil.rmtree(self._host.folder, ignore_errors=True)
 
     def _flush(self, **_: Any) -> None:
+        tasks.finish_async(self.engine, self._host)
         threads.flush_all()
         if heartbeat := self.engine.heartbeat.made:
             heartbeat.store_counts()

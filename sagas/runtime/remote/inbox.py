@@ -37,8 +37,10 @@ from sagas.runtime.remote.envelopes import (
 )
 from sagas.runtime.unit_of_work import UnitOfWork
 from sagas.store.failures import UNAVAILABLE
-from sagas.store.leases import HEARD_FOR
 from sagas.store.outbox import REPORT
+
+# A service has no lease. It counts as alive for this long after it last asked for a claim.
+HEARD_FOR = 600
 
 
 class _NotOurs(Exception):
@@ -53,8 +55,8 @@ class Inbox:
 
     @cached_property
     def stubs(self) -> dict[str, TaskInfo]:
-        tasks = (self._engine.tasks_of(saga).items() for saga in self._engine.sagas.values())
-        return {name: info for each in tasks for name, info in each if info.policy.remote}
+        known = self._engine.all_tasks().items()
+        return {name: info for name, info in known if info.policy.remote}
 
     @property
     def queues(self) -> list[Queue]:
@@ -136,7 +138,7 @@ class Inbox:
         self._seen[policy.queue, to.task] = monotonic()
         grant = claim_for_service(engine, to, request.token, request.guarded)
         if grant:
-            engine.heartbeat().work_on(policy.queue, request.token, grant.seconds)
+            engine.heartbeat().work_on(request.token, (policy.queue, to.task), grant.seconds)
         return grant
 
     def _record(self, request: ReportRequest) -> None:
@@ -152,7 +154,7 @@ class Inbox:
         event: ReconcileResult | Report = Report(to.operation, request.token, answer)
         if to.lookup:
             event = ReconcileResult(to.operation, request.token, request.key, answer)
-        engine.heartbeat().stop_working(policy.queue, request.token)
+        engine.heartbeat().stop_working(request.token)
         if engine.apply(to.run_id, event, saga=to.saga).effects.released:
             for lane in engine.store.work.lanes(policy.queue):
                 if lane.task == to.task:

@@ -127,6 +127,7 @@ def define():
         remote("remote_blind", reconciled=False, timeout=2),
         remote("remote_later", remote="billing.accept"),
         remote("remote_mismatched", remote="billing.greedy"),
+        remote("remote_unserved", remote="billing.missing"),
         guarded("guarded", timeout=60),
         guarded("guarded_hasty", timeout=2),
         webhook("webhook", within=3600),

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection, transaction
 
 from sagas import Context, Saga
@@ -39,6 +39,15 @@ async def count(order_id: str) -> int:
 
 audit = Saga("audit", input=Order, key="order_id", locks=["books"])
 audit.add(count)
+
+
+slow = Saga("slow", input=Order, key="order_id")
+
+
+@slow.step(**USUAL)
+async def query(ctx: Context, order_id: str) -> None:
+    if order_id == "blocking":  # on the async ORM's thread
+        await sync_to_async(call)("query", ctx, order_id)
 
 
 def on_default(_, sql):
