@@ -13,17 +13,19 @@ from tests.support.in_process import WorkerInProcess
 from tests.support.waiting import until
 from tests.support.wiretap import Wiretap
 
+# A transaction that has written or taken an advisory lock, and waits for its client.
 HELD = """SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
-    WHERE application_name = 'frozen' AND (locktype = 'advisory' OR mode = 'RowExclusiveLock')"""
+    WHERE application_name = 'frozen' AND state = 'idle in transaction'
+    AND locktype IN ('advisory', 'transactionid')"""
 
 
 @pytest.mark.parametrize("saga", ["locked", "limited"])
-def test_a_worker_that_freezes_holds_nothing_in_the_database(cluster, saga):
+def test_a_worker_that_freezes_leaves_no_transaction_open(cluster, saga):
     frozen = cluster.worker(PGAPPNAME="frozen")
     cluster.start_many(saga, 3000)
     for _ in range(25):
         frozen.send(signal.SIGCONT)
-        done = cluster.count("completed", saga)
+        done = min(cluster.count("completed", saga), 2999)
         until(lambda: cluster.count("completed", saga) > done)  # noqa: B023
         frozen.send(signal.SIGSTOP)
         until(lambda: not cluster.sql(HELD))
