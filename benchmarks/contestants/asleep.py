@@ -5,12 +5,12 @@ import statistics
 import timeit
 
 from benchmarks.contestants import given, keys, wait_until
-from benchmarks.contestants.with_sagas import engine, sql, start_all, workers
+from benchmarks.contestants.with_sagas import engine, slow_sql, sql, start_all, workers
 from sagas.runtime import coordinator
 
 
 def sweep():
-    sql("VACUUM ANALYZE")
+    slow_sql("VACUUM ANALYZE")
     times = timeit.repeat(lambda: coordinator.sweep(engine, "bench"), number=1, repeat=200)
     return 1000 * statistics.median(times)
 

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from benchmarks.contestants import celery_worker, given, keys, wait_until
-from benchmarks.contestants.with_sagas import APP, engine, sql, start_all, wait_for_all
+from benchmarks.contestants.with_sagas import APP, engine, slow_sql, sql, start_all, wait_for_all
 from sagas.store.tables import metadata
 
 # Copies of one finished run, with ids from the past and keys in no order.
@@ -47,8 +47,8 @@ empty_rate, *_ = drain(10_000)
 for table, id in (("runs", "id"), ("operations", "run_id"), ("history", "run_id")):
     names = metadata.tables[f"sagas_{table}"].c.keys()
     lists = {"names": ", ".join(names), "columns": ", ".join(CHANGED.get(n, n) for n in names)}
-    sql(COPY.format(table=table, id=id, run=run, count=given.stored, **lists))
-sql("VACUUM ANALYZE"), sql("CHECKPOINT")
+    slow_sql(COPY.format(table=table, id=id, run=run, count=given.stored, **lists))
+slow_sql("VACUUM ANALYZE"), slow_sql("CHECKPOINT")
 [[size]] = sql("SELECT pg_database_size(current_database())")
 rate, more_messages, sizes = drain(given.runs)
 with celery_worker("benchmarks.contestants.celery_chain") as bare:

@@ -7,7 +7,7 @@ import timeit
 from werkzeug.test import create_environ
 
 from benchmarks.contestants import given
-from benchmarks.contestants.with_sagas import engine, run_all, sql, workers
+from benchmarks.contestants.with_sagas import engine, run_all, slow_sql, workers
 from sagas.console.web.access import Tokens
 from sagas.console.web.site import Site
 
@@ -45,5 +45,5 @@ def milliseconds(url):
 engine.migrate()
 with workers():
     run_all(["first"])
-sql(COPY.format(count=given.stored)), sql("VACUUM ANALYZE")
+slow_sql(COPY.format(count=given.stored)), slow_sql("VACUUM ANALYZE")
 print(json.dumps({name: milliseconds(url) for name, url in PAGES.items()}))

@@ -1,6 +1,7 @@
+import psycopg
 from sqlalchemy import text
 
-from benchmarks.contestants import celery_workers, measure, option, wait_until
+from benchmarks.contestants import celery_workers, given, measure, option, wait_until
 from benchmarks.contestants.saga_app import order
 from sagas.runtime import registry
 
@@ -15,6 +16,12 @@ engine = registry.current()
 
 def sql(statement):
     return engine.database.execute(text(statement), {})
+
+
+def slow_sql(statement):
+    """The engine would give up on it, as on a connection that has gone silent."""
+    with psycopg.connect(given.database, autocommit=True) as connection:
+        connection.execute(statement)
 
 
 def start_all(keys):
