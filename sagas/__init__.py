@@ -15,10 +15,19 @@ from sagas.core.errors import (
     SagaError,
     SchemaError,
 )
-from sagas.core.state import State
+from sagas.core.state import Failure, State
 from sagas.definition.context import Context
 from sagas.definition.options import Retry
-from sagas.definition.outcomes import Accepted, Done, NotDone, Rejected, TryAgain, Unknown
+from sagas.definition.outcomes import (
+    Accepted,
+    Again,
+    Done,
+    Finish,
+    NotDone,
+    Rejected,
+    TryAgain,
+    Unknown,
+)
 from sagas.definition.providers import Provider
 from sagas.definition.steps import Step, step
 from sagas.runtime.celery.installation import install
@@ -26,12 +35,15 @@ from sagas.runtime.remote.barrier import Barrier
 
 __all__ = [
     "Accepted",
+    "Again",
     "Barrier",
     "ConfigurationError",
     "Conflict",
     "Context",
     "DefinitionError",
     "Done",
+    "Failure",
+    "Finish",
     "Flow",
     "InvalidInput",
     "NotDone",

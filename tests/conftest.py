@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import settings
 
+from sagas.runtime import registry
 from tests.support import servers
 from tests.support.cluster import Cluster, clean_environment
 
@@ -20,6 +21,15 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI") == "true":
         report.outcome, report.longrepr = "failed", f"CI skips nothing. {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def forget_sagas():
+    """Those that a test defines, which `check` and workers would find in a later one."""
+    before = set(registry.sagas)
+    yield
+    for name in registry.sagas.keys() - before - registry._defined_at.keys():
+        del registry.sagas[name]
 
 
 @pytest.fixture(scope="session")

@@ -38,8 +38,10 @@ class Flow(Choreography, Startable[Model]):
         fails: type[BaseModel],
         deadline: Duration = HOUR,
         publish: Sequence[str] = (),
+        labels: Sequence[str] = (),
+        fair_by: str | None = None,
     ) -> None:
-        super().__init__(name, (starts, completes, fails), key, deadline, publish)
+        super().__init__(name, (starts, completes, fails), key, deadline, publish, labels, fair_by)
         self._define()
 
     def emit(

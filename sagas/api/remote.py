@@ -16,7 +16,7 @@ from sagas.definition.calls import clipped, stated
 from sagas.definition.codec import Codec, ValueSettings
 from sagas.definition.names import checked_name
 from sagas.definition.options import MeaningOptions
-from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain, Unknown
+from sagas.definition.outcomes import Again, Done, NotDone, Rejected, TryAgain, Unknown
 from sagas.definition.participants import Participant, sendable
 from sagas.definition.secrets import Keyring
 from sagas.definition.steps import F
@@ -31,7 +31,7 @@ from sagas.runtime.settings import read_services
 if TYPE_CHECKING:
     from sagas.api.connections import AsyncJoinable, Joinable
 
-Outcome = Done[Any] | NotDone | Rejected | TryAgain | Unknown
+Outcome = Done[Any] | Again | NotDone | Rejected | TryAgain | Unknown
 
 
 def participant(
@@ -107,6 +107,7 @@ def _reply(key: object, outcome: Outcome, id: str, connection: object, as_json: 
         return stated(
             outcome,
             lambda value: engine.definition(run, known).done(known, value, storage, as_json),
+            storage,
         )
 
     unit = framework.unit(engine) if connection is None else joined(engine, connection, "reply")
@@ -130,7 +131,7 @@ def _reply_through_broker(saga: str, key: str, outcome: Outcome, id: str) -> boo
             raise errors.InvalidInput("a reply through the broker cannot hold a secret")
         return sendable(codec, value, storage)
 
-    request = ReplyRequest(key=key, id=id, said=Said.of(stated(outcome, done)))
+    request = ReplyRequest(key=key, id=id, said=Said.of(stated(outcome, done, storage)))
     with closing(RpcClient(app)) as client:
         response = client.ask(saga, request)
     if response.error:

@@ -11,13 +11,24 @@ from uuid import UUID
 from sagas.api.connections import awaited, joined
 from sagas.api.status import Status
 from sagas.core.errors import InvalidInput, NotFound, Refused
-from sagas.core.events import Answer, Cancel, Event, Resolve, RetryRequested, Signal
+from sagas.core.events import (
+    Answer,
+    Cancel,
+    Event,
+    FinishRequested,
+    Resolve,
+    RetryRequested,
+    Signal,
+    WakeRequested,
+)
 from sagas.core.signals import KEPT
 from sagas.core.state import RESTING
+from sagas.core.stopping import obstacle_to_finishing
+from sagas.definition.arguments import check_can_complete
 from sagas.definition.calls import clipped, stated
 from sagas.definition.durations import Duration, seconds
 from sagas.definition.names import suggestion
-from sagas.definition.outcomes import Done, NotDone, Rejected
+from sagas.definition.outcomes import Again, Done, NotDone, Rejected
 from sagas.definition.steps import Operation, R
 from sagas.definition.waits import Signal as SignalStep
 from sagas.runtime import registry, retention
@@ -84,6 +95,32 @@ class Run:
         """`cancel` without blocking the event loop."""
         return await self._awaited(connection, lambda on: self.cancel(reason, by, connection=on))
 
+    def finish(
+        self, reason: str = "", by: str | None = None, *, connection: "Joinable | None" = None
+    ) -> Status:
+        """Completes the run once every attempt in flight has an outcome, and skips the rest."""
+        run = self._on(connection, "finish")
+        run._check_can_finish()
+        return run._apply(FinishRequested(clipped(reason), who(by)))
+
+    async def finish_async(
+        self, reason: str = "", by: str | None = None, *, connection: "AsyncJoinable | None" = None
+    ) -> Status:
+        """`finish` without blocking the event loop."""
+        return await self._awaited(connection, lambda on: self.finish(reason, by, connection=on))
+
+    def wake(
+        self, reason: str = "", by: str | None = None, *, connection: "Joinable | None" = None
+    ) -> Status:
+        """Ends a delay, the wait for the next round, or a backoff, now."""
+        return self._on(connection, "wake")._apply(WakeRequested(clipped(reason), who(by)))
+
+    async def wake_async(
+        self, reason: str = "", by: str | None = None, *, connection: "AsyncJoinable | None" = None
+    ) -> Status:
+        """`wake` without blocking the event loop."""
+        return await self._awaited(connection, lambda on: self.wake(reason, by, connection=on))
+
     def retry(
         self, reason: str = "", by: str | None = None, *, connection: "Joinable | None" = None
     ) -> Status:
@@ -99,7 +136,7 @@ class Run:
     def resolve(
         self,
         operation: str | Operation[..., Any],
-        outcome: Done[Any] | NotDone | Rejected,
+        outcome: Done[Any] | Again | NotDone | Rejected,
         reason: str = "",
         by: str | None = None,
         attempt: int | None = None,
@@ -117,7 +154,7 @@ class Run:
     async def resolve_async(
         self,
         operation: str | Operation[..., Any],
-        outcome: Done[Any] | NotDone | Rejected,
+        outcome: Done[Any] | Again | NotDone | Rejected,
         reason: str = "",
         by: str | None = None,
         attempt: int | None = None,
@@ -190,7 +227,7 @@ class Run:
     ) -> Status:
         if attempt is not None and (type(attempt) is not int or attempt < 0):
             raise InvalidInput("the attempt must be a whole number, such as 1")
-        if not isinstance(outcome, Done | NotDone | Rejected):
+        if not isinstance(outcome, Done | Again | NotDone | Rejected):
             raise InvalidInput("the outcome must be Done(result), NotDone() or Rejected(reason)")
         engine = self._engine
         run = engine.load(self.id, self._unit().execute).run
@@ -201,8 +238,14 @@ class Run:
                 known, value, engine.settings.storage, as_json
             )
 
-        answer = stated(outcome, done)
+        answer = stated(outcome, done, engine.settings.storage)
         return self._apply(Resolve(name, answer, clipped(reason), who(by), attempt, cause))
+
+    def _check_can_finish(self) -> None:
+        engine, execute = self._engine, self._unit().execute
+        run = engine.load(self.id, execute).run
+        if (saga := engine.sagas.get(run.plan.saga)) and not obstacle_to_finishing(run):
+            check_can_complete(saga, run)
 
     def _apply(self, event: Event) -> Status:
         snapshot, _ = self._unit().apply(self.id, event)

@@ -1,13 +1,15 @@
 """A run at one moment."""
 
+import dataclasses
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from math import inf
 from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
+from pydantic_core import to_jsonable_python
 
+from sagas.api.operation_status import OperationStatus, OperationStatuses, moment
 from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.draft import work_of
@@ -15,10 +17,11 @@ from sagas.core.errors import ConfigurationError, NotFound
 from sagas.core.events import Entry
 from sagas.core.fanout import stored_result
 from sagas.core.moves import advice_for
-from sagas.core.plan import COMPENSATE, PREPARE, RECONCILE, is_hook, step_of
-from sagas.core.repairs import obstacle_to_cancelling
-from sagas.core.signals import expires_at
-from sagas.core.state import Failure, Locking, Operation, Phase, RunState, Standing, State
+from sagas.core.plan import RECONCILE, is_hook, step_of
+from sagas.core.repairs import obstacle_to_waking
+from sagas.core.state import Failure, Locking, Phase, RunState, State
+from sagas.core.stopping import deadline_of, obstacle_to_cancelling, obstacle_to_finishing
+from sagas.definition import data as untyped
 from sagas.definition.arguments import event_of
 from sagas.definition.context import Event
 from sagas.definition.outcomes import Done, NotAResult, Returned
@@ -33,22 +36,6 @@ from sagas.store.locks import Blocker
 from sagas.store.reads import Snapshot
 
 R = TypeVar("R")
-LAST_DAY = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
-
-
-@dataclass(frozen=True)
-class OperationStatus:
-    """`state` is waiting, running, accepted, unknown, done, skipped, failed or compensated."""
-
-    name: str
-    state: str
-    attempts: int = 0
-    reason: str = ""
-    idempotency_key: str | None = None
-    compensation: "OperationStatus | None" = None
-    items: tuple["OperationStatus", ...] = ()  # those of a step with `each` that have begun
-    child: str | None = None  # the id of a child saga's run
-    until: datetime | None = None  # when its delay, its backoff or its signal's timeout ends
 
 
 @dataclass(frozen=True)
@@ -114,6 +101,7 @@ class Status:
         self.id, self.saga, self.key, self.state = run.id, run.plan.saga, snapshot.key, run.state
         self.created_at = datetime.fromtimestamp(run.created_at, UTC)
         self.updated_at = datetime.fromtimestamp(snapshot.updated_at, UTC)
+        self.priority, self.deadline = run.progress.priority, moment(deadline_of(run))
         self.parked = [
             Parked(
                 name,
@@ -131,13 +119,34 @@ class Status:
     @property
     def failure(self) -> Failure | None:
         """Why the run unwinds or, failing that, why it is parked."""
-        parked = (Failure(each.operation, each.reason) for each in self.parked)
-        return self._snapshot.run.progress.failure or next(parked, None)
+        if failure := self._failure:
+            return dataclasses.replace(failure, data=self._untyped(self._failure_data))
+        return None
+
+    @cached_property
+    def input(self) -> Any:
+        """The model. If that no longer fits, plain JSON with secrets masked; None once pruned."""
+        saga, stored = self._engine.sagas.get(self.saga), self._snapshot.input
+        if self.pruned or saga is None:
+            return None if self.pruned else masked(stored)
+        keyring = self._engine.settings.storage.keyring
+        return _or_masked(lambda: saga.input.codec.decode(stored, keyring), stored)
+
+    @cached_property
+    def output(self) -> Any:
+        """The result of the step that ended a completed run: by `Finish`, or as the last done."""
+        name = self._output_name
+        return None if name is None else self._restored(name, stored_result(self._run, name) or "")
+
+    @property
+    def finished_early(self) -> bool:
+        """Whether `Finish` or `run.finish()` has ended it, or is ending it."""
+        return self._snapshot.run.finishing
 
     @cached_property
     def steps(self) -> dict[str, OperationStatus]:
         """Under the names that the run started with, as in its history."""
-        steps, plan = {name: self._operation(name) for name in self._step_names}, self._run.plan
+        steps, plan = {name: self._operations.of(name) for name in self._step_names}, self._run.plan
         return _ByStep(steps, plan.own_name) if plan.aliases else steps
 
     @cached_property
@@ -148,7 +157,9 @@ class Status:
     @cached_property
     def hooks(self) -> dict[str, OperationStatus]:
         return {
-            name: self._operation(name) for name in sorted(self._run.operations) if is_hook(name)
+            name: self._operations.of(name)
+            for name in sorted(self._run.operations)
+            if is_hook(name)
         }
 
     @cached_property
@@ -217,6 +228,14 @@ class Status:
     def can_cancel(self) -> bool:
         return not (self.pruned or obstacle_to_cancelling(self._snapshot.run))
 
+    @property
+    def can_finish(self) -> bool:
+        return not (self.pruned or obstacle_to_finishing(self._snapshot.run))
+
+    @property
+    def can_wake(self) -> bool:
+        return not obstacle_to_waking(self._snapshot.run, self._snapshot.now)
+
     @cached_property
     def needs(self) -> dict[str, list[str]]:
         """For each step, the ones that it comes directly after."""
@@ -229,7 +248,7 @@ class Status:
     def with_history(self) -> "Status":
         """Reads the history now, after which nothing here touches the database."""
         self._engine.store.reads.whole(self._snapshot.run, self._unit().execute)
-        self.history, self.blocked_by, self.paused, self.stalled, self._run  # noqa: B018
+        self.history, self.blocked_by, self.paused, self.stalled, self.steps, self.hooks  # noqa: B018
         return self
 
     @cached_property
@@ -257,29 +276,80 @@ class Status:
     @overload
     def result(self, step: str) -> Any: ...
     def result(self, step: Step[..., Any] | str) -> Any:
-        name, known = self._engine.names(self._run, step)
-        if name not in self._stored_results:
+        name, _ = self._engine.names(self._run, step)
+        if (stored := stored_result(self._run, name) if name in self._step_names else None) is None:
             why = (
                 f"is {self.steps[name].state}" if name in self.steps else "is not one of its steps"
             )
             raise NotFound(f"run {self.id} has no result for {name}, which {why}")
-        stored, saga = self._stored_results[name], self._engine.sagas.get(self.saga)
-        if saga is None or step_of(known) not in saga.steps:
-            return masked(stored)  # without its type, as plain JSON
-        emits, keyring = self._run.operations[name].emits, self._engine.settings.storage.keyring
-        try:
-            return saga.restore(known, stored, emits, keyring)
-        except ConfigurationError:
-            raise
-        except Exception:  # its type has changed since, and may raise anything as it is built
-            return masked(stored)
+        return self._restored(name, stored)
 
     def payloads(self) -> dict[str, Any]:
-        """The input and results as plain JSON, with secrets masked."""
+        """The input, the results and any other data, as plain JSON with secrets masked."""
         if self.pruned:
             return {"input": None, "results": {}}
         results = {name: masked(stored) for name, stored in self._stored_results.items()}
-        return {"input": masked(self._snapshot.input), "results": results}
+        found = {"input": masked(self._snapshot.input), "results": results}
+        operations = self._run.operations.values()
+        others = {
+            "accepted": {each.name: each.data for each in operations},
+            "carry": {each.name: each.carry for each in operations},
+            "rejected": {e.name: e.refusal.data for e in operations if e.refusal},
+        }
+        for kind, by_name in others.items():
+            if shown := {name: masked(stored) for name, stored in by_name.items() if stored}:
+                found[kind] = shown
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        """For a status page: plain JSON, with secrets masked."""
+        payloads, failure, output = self.payloads(), self._failure, self._output_name
+        shown = ("state", "attempts", "reason", "code", "until", "round", "rounds", "fallback_for")
+        steps = {
+            name: {field: getattr(step, field) for field in shown}
+            | {"progress": step.progress and step.progress._asdict()}
+            | {"data": payloads.get("accepted", {}).get(name)}
+            for name, step in self.steps.items()
+        }
+        own = ("id", "saga", "key", "state", "created_at", "updated_at", "deadline", "priority")
+        found = {name: getattr(self, name) for name in (*own, "finished_early", "awaits")} | {
+            "input": payloads["input"],
+            "output": output and masked(stored_result(self._run, output) or "null"),
+            "results": payloads["results"],
+            "failure": failure and vars(failure) | {"data": masked(self._failure_data or "null")},
+            "steps": steps,
+        }
+        return dict(to_jsonable_python(found, inf_nan_mode="strings"))
+
+    def _restored(self, name: str, stored: str) -> Any:
+        known, saga = self._engine.names(self._run, name)[1], self._engine.sagas.get(self.saga)
+        if saga is None or step_of(known) not in saga.steps:
+            return masked(stored)  # without its type, as plain JSON
+        emits, keyring = self._run.operations[name].emits, self._engine.settings.storage.keyring
+        return _or_masked(lambda: saga.restore(known, stored, emits, keyring), stored)
+
+    @property
+    def _failure(self) -> Failure | None:
+        run = self._snapshot.run
+        return run.progress.failure or run.parking_failure()
+
+    @cached_property
+    def _failure_data(self) -> str | None:
+        run, failure = self._snapshot.run, self._failure
+        return self._engine.store.reads.with_items(run, lambda: run.failure_data(failure))
+
+    @cached_property
+    def _output_name(self) -> str | None:
+        run = self._run
+        if self.state is not State.COMPLETED or self.pruned:
+            return None
+        if flow := run.plan.flow:
+            ends = (name for name in self.steps if run.operations[name].emits == flow.completes)
+            return min(ends, default=None)
+        name = run.progress.finished_by
+        if name is None:
+            return next(reversed(self._stored_results), None)
+        return name if name and stored_result(run, name) is not None else None
 
     @cached_property
     def _entries(self) -> list[tuple[datetime, Entry]]:
@@ -292,7 +362,7 @@ class Status:
     def _step_names(self) -> Sequence[str]:
         run = self._run
         if not run.plan.flow:
-            return () if self.pruned else run.plan.names
+            return () if self.pruned else list(run.plan.positions)
         delivered = [each for each in run.operations.values() if each.event is not None]
         return [each.name for each in sorted(delivered, key=lambda each: (each.event, each.name))]
 
@@ -303,50 +373,32 @@ class Status:
 
     @cached_property
     def _stored_results(self) -> dict[str, str]:
-        stored = ((name, stored_result(self._run, name)) for name in self._step_names)
+        stored = (
+            (name, stored_result(self._run, name))
+            for name in self._step_names
+            if name == self._run.plan.alternatives(name)[0]
+        )
         return {name: result for name, result in stored if result is not None}
 
-    def _operation(self, name: str) -> OperationStatus:
-        run, step = self._run, self._run.plan.action(name)
-        operation = run.operations.get(name)
-        if operation is None:
-            preparing = run.operations.get(name + PREPARE)
-            if preparing is None:
-                return OperationStatus(name, "waiting")
-            failed = preparing.phase is Phase.FAILED
-            return OperationStatus(name, "failed" if failed else "waiting", reason=preparing.reason)
-        undo = name + COMPENSATE
-        compensation = self._operation(undo) if undo in run.operations else None
-        items = tuple(self._operation(f"{name}[{index}]") for index in range(operation.begun))
-        state = _state_of(operation)
-        if (state == "done" and compensation and compensation.state == "done") or (
-            "compensated" in (states := {each.state for each in items}) and "done" not in states
-        ):
-            state = "compensated"
-        elif state == "waiting" and (states - {"waiting"} or operation.child):
-            state = "running"
-        asleep = state == "waiting" and operation.attempt_at > self._snapshot.now
-        until = operation.attempt_at if asleep else inf
-        if state == "waiting" and step and step.signal:
-            until = expires_at(run, step, operation)
-        return OperationStatus(
-            name,
-            state,
-            operation.attempt_count,
-            operation.reason,
-            keys.idempotency_key(self.id, name, operation.key),
-            compensation,
-            items,
-            operation.child.run_id if operation.child else None,
-            None if until == inf else datetime.fromtimestamp(min(until, LAST_DAY), UTC),
-        )
+    @cached_property
+    def _operations(self) -> OperationStatuses:
+        def live_progress() -> dict[str, tuple[float, float]]:
+            return self._engine.store.leases.progress(self._unit().execute)
+
+        return OperationStatuses(self._run, self._snapshot.now, self._untyped, live_progress)
+
+    def _untyped(self, stored: str | None) -> Any:
+        """Masked in a process that lacks the key."""
+        try:
+            return untyped.decode(stored, self._engine.settings.storage.keyring)
+        except ConfigurationError:
+            return masked(stored or "null")
 
 
-def _state_of(operation: Operation) -> str:
-    if operation.phase in (Phase.DONE, Phase.SKIPPED):
-        return operation.phase.value
-    if running := operation.having(Standing.RUNNING):
-        return "accepted" if running[-1].accepted else "running"
-    if operation.phase is Phase.FAILED:
-        return "failed"
-    return "unknown" if operation.in_doubt else "waiting"
+def _or_masked(restore: Callable[[], Any], stored: str) -> Any:
+    try:
+        return restore()
+    except ConfigurationError:
+        raise
+    except Exception:  # its type has changed since, and may raise anything as it is built
+        return masked(stored)

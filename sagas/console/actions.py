@@ -19,6 +19,10 @@ _RESOLVE = {
         "Mark as not done",
         "{0} will be sent again. If it did take effect, that may happen twice.",
     ),
+    "again": (
+        "Mark as ended, for this round",
+        "The next round of {0} will begin now, under a new key.",
+    ),
     "rejected": (
         "Mark as rejected",
         "{0} will be given up. If it did take effect, that will not be undone.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from math import inf
 from typing import Any, Literal
@@ -14,11 +15,12 @@ from sagas.console import parsing
 from sagas.console.views import Changed, Health, Overview, Page, RunView, run_view
 from sagas.core import repairs
 from sagas.core.errors import InvalidInput, NotFound, Refused
-from sagas.core.events import Cancel, RetryRequested
-from sagas.core.state import State
+from sagas.core.events import Cancel, Event, FinishRequested, RetryRequested, WakeRequested
+from sagas.core.state import DEFAULT_PRIORITY, State
 from sagas.definition.blueprint import Blueprint
+from sagas.definition.durations import seconds
 from sagas.definition.names import suggestion
-from sagas.definition.outcomes import Done, NotDone, Rejected, TryAgain
+from sagas.definition.outcomes import Again, Done, Finish, NotDone, Rejected, TryAgain
 from sagas.runtime import registry, stalls
 from sagas.runtime.coordinator import STALE_SWEEPS
 from sagas.runtime.engine import Decision, Proposal
@@ -27,9 +29,16 @@ from sagas.store.database import Execute, storable
 from sagas.store.queries import Filter, Group
 from sagas.store.work import Backlog
 
-Verb = Literal["retry", "cancel"]
+Verb = Literal["retry", "cancel", "finish", "wake"]
+OUTCOMES = ("done", "finish", "not-done", "again", "rejected")  # that an operator may give
 UNFINISHED = (State.STARTED, State.PENDING, State.COMPENSATING, State.MANUAL_INTERVENTION)
 MAX_PAGE = 100_000
+_EVENTS: dict[Verb, Event] = {
+    "retry": RetryRequested(),
+    "cancel": Cancel(),
+    "finish": FinishRequested(),
+    "wake": WakeRequested(),
+}
 
 
 class AdminService:
@@ -61,13 +70,32 @@ class AdminService:
         return Run(self.engine, next(iter(found)))
 
     def with_key(self, key: str, saga: str | None = None) -> dict[str, str]:
-        """The saga of each run that has this key, by the run's id."""
-        found = {each.id: each.saga for each in self.runs(Filter(key=key, saga=saga), 10).runs}
+        """The saga of each run that is the newest of its saga with this key, by the run's id."""
+        listed = self.runs(Filter(key=key, saga=saga), 100).runs
         # Pruned runs are not listed, and one of them may be the run that is meant.
-        for name in [saga] if saga else self.engine.sagas:
-            stored = self.engine.store.reads.find(storable(name), [storable(key)], self.execute)
-            found |= {each.id: name for each in stored.values()}
-        return found
+        names = [saga] if saga else {*self.engine.sagas, *(each.saga for each in listed)}
+        find = self.engine.store.reads.find
+        return {
+            each.id: name
+            for name in sorted(names)
+            for each in find(storable(name), [storable(key)], self.execute).values()
+        }
+
+    def with_labels(self, where: Filter, given: Iterable[str]) -> Filter:
+        """Each is typed as `name=value`. A name that no saga has would match nothing in silence."""
+        labels = []
+        for name, value in map(parsing.label, given):
+            sagas = [self.saga(where.saga)] if where.saga else self.engine.sagas.values()
+            known = [each for each in sagas if name in each.labels.stored_names]
+            if not (stored := {each.labels.stored_names[name] for each in known}):
+                names = [name for each in sagas for name in each.labels.stored_names]
+                raise InvalidInput(f"there is no label {name!r}. {suggestion(name, names)}")
+            if name not in stored or len(stored) > 1:  # a part of a key is stored by its place
+                if len(known) > 1:
+                    raise InvalidInput(f"several sagas have {name} in their key; name the saga")
+                where = replace(where, saga=known[0].name)
+            labels.append((stored.pop(), value))
+        return replace(where, labels=tuple(labels))
 
     def view(self, run: Run, payloads: bool = False) -> RunView:
         return run_view(run.status(), self.engine.command, payloads)
@@ -114,19 +142,25 @@ class AdminService:
             found[queue] = Backlog(others.count_ready + count, max(others.age, count and age))
         return found
 
-    def start(self, saga: str, input: object) -> Run:
+    def start(
+        self, saga: str, input: object, priority: int = DEFAULT_PRIORITY, again: bool = False
+    ) -> Run:
         definition, engine = self.saga(saga), self.engine
         valid = definition.accept(input, engine.settings.storage, as_json=True)
-        return start_accepted(definition, [valid], framework_of(engine).unit(engine))[0]
+        return start_accepted(
+            definition, [valid], framework_of(engine).unit(engine), priority, again
+        )[0]
 
     def repair(self, verb: Verb, run: Run, reason: str, dry_run: bool = False) -> Changed:
         if dry_run:
             before = self.engine.load(run.id, self.execute)
             decision = Decision(self.engine.store, before, self.execute)
-            decision.add(Proposal(RetryRequested() if verb == "retry" else Cancel()))
+            if verb == "finish":
+                run._check_can_finish()
+            decision.add(Proposal(_EVENTS[verb]))
             state = decision.run.state
         else:
-            state = (run.retry if verb == "retry" else run.cancel)(reason, self.by).state
+            state = getattr(run, verb)(reason, self.by).state
         return Changed(run.id, True, state)
 
     def repair_each(
@@ -149,8 +183,9 @@ class AdminService:
         new_key: bool = False,
         attempt: int | None = None,
         cause: str | None = None,
+        after: float = 0,
     ) -> Changed:
-        said = _outcome(outcome, result, reason or "rejected by an operator", new_key)
+        said = _outcome(outcome, result, reason or "rejected by an operator", new_key, after=after)
         status = run._resolve(operation, said, reason, self.by, attempt, as_json=True, cause=cause)
         return Changed(run.id, True, status.state)
 
@@ -166,8 +201,10 @@ class AdminService:
         status, changed = run._send(name, value, self.by, as_json=True)
         return Changed(run.id, changed, status.state)
 
-    def reply(self, key: str, outcome: str, result: object, reason: str, id: str) -> bool:
-        return reply_as_json(key, _outcome(outcome, result, reason or "rejected"), id)
+    def reply(
+        self, key: str, outcome: str, result: object, reason: str, id: str, **details: Any
+    ) -> bool:
+        return reply_as_json(key, _outcome(outcome, result, reason or "rejected", **details), id)
 
     def pause(self, saga: str, operation: str, reason: str) -> None:
         pausing.pause(self.engine, saga, operation, reason, self.by)
@@ -176,16 +213,30 @@ class AdminService:
         pausing.resume(self.engine, saga, operation)
 
 
-def _outcome(word: str, result: object, reason: str, new_key: bool = False) -> Any:
+def _outcome(
+    word: str,
+    result: object,
+    reason: str,
+    new_key: bool = False,
+    code: str | None = None,
+    data: object = None,
+    after: float = 0,
+) -> Any:
     outcomes = {
         "done": Done(result),
         "not-done": NotDone(new_key),
-        "rejected": Rejected(reason),
+        "finish": Finish(result),
+        "again": Again(seconds("after", after, error=InvalidInput), result),
+        "rejected": Rejected(reason, code=code, data=data),
         "try-again": TryAgain(),
     }
     word = word.replace("_", "-")
     if word not in outcomes:
         raise InvalidInput(f"{word[:40]!r} is not an outcome. {suggestion(word, outcomes)}")
-    if (result is not None and word != "done") or (new_key and word != "not-done"):
+    if (result is not None and word not in ("done", "finish", "again")) or (
+        new_key and word != "not-done"
+    ):
         raise InvalidInput("a result goes with done, and a new key with not-done")
+    if ((code or data is not None) and word != "rejected") or (after and word != "again"):
+        raise InvalidInput("a code and data go with rejected, and a wait with again")
     return outcomes[word]

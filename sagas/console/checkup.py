@@ -10,8 +10,8 @@ from pydantic_core import from_json
 from sagas.console.admin_service import UNFINISHED, AdminService
 from sagas.core import keys
 from sagas.core.errors import ConfigurationError, InvalidInput, SagaError
-from sagas.core.plan import COMPENSATE, HOOK, PREPARE, handler_of, is_hook, step_of
-from sagas.core.state import Phase, RunState, State
+from sagas.core.plan import COMPENSATE, HOOK, PREPARE, VOID, handler_of, is_hook, step_of
+from sagas.core.state import Operation, Phase, RunState, State
 from sagas.definition.arguments import check_can_bind
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.choreography import Choreography
@@ -127,25 +127,38 @@ def _fragile(engine: Engine, saga: Blueprint) -> Iterator[str]:
 
 
 def _still_needed(run: RunState) -> Iterator[str]:
-    plan = run.plan
-    for step in plan.steps:
-        operation = run.operations.get(step.name)
-        # A repair may open again what has failed and is parked.
-        is_open = operation and (operation.phase is Phase.OPEN or operation.hold)
-        if is_open if operation else not run.unwinding or plan.flow:
-            yield step.name
-            if step.prepared and not operation:
-                yield step.name + PREPARE
-        may_stand = (
-            is_open or operation.phase is Phase.DONE or step.concurrency
-            if operation
-            else not run.unwinding
-        )
-        undo = run.operations.get(step.name + COMPENSATE)
-        if plan.compensation(step.name) and may_stand and not (step.child or run.past_pivot):
-            if not (undo and undo.phase is Phase.DONE):
-                yield step.name + COMPENSATE
-    yield from plan.hooks
+    for step in run.plan.steps:
+        may_come = not run.is_stopping
+        for name in (step.name, *step.fallbacks):
+            operation = run.operations.get(step.name if step.concurrency else name)
+            yield from _needed_for(run, name, operation, may_come)
+            may_come = may_come and (
+                operation is None or operation.phase in (Phase.OPEN, Phase.FAILED)
+            )
+    yield from run.plan.hooks
+
+
+def _needed_for(
+    run: RunState, name: str, operation: Operation | None, may_come: bool
+) -> Iterator[str]:
+    """`may_come` says whether it could still begin, if it has not."""
+    plan, step = run.plan, run.plan.action(name)
+    assert step
+    # A repair may open again what has failed and is parked.
+    is_open = operation and (operation.phase is Phase.OPEN or operation.hold)
+    if is_open if operation else may_come or plan.flow:
+        yield name
+        if step.prepared and not operation:
+            yield name + PREPARE
+        if plan.void(name):
+            yield name + VOID
+    may_stand = (
+        is_open or operation.phase is Phase.DONE or step.concurrency if operation else may_come
+    )
+    undo = run.operations.get(name + COMPENSATE)
+    if plan.compensation(name) and may_stand and not (step.child or run.past_pivot):
+        if not (undo and undo.phase is Phase.DONE):
+            yield name + COMPENSATE
 
 
 def _stranding(
@@ -170,8 +183,8 @@ def _stranding(
 
 def _unbound(saga: Blueprint, name: str, snapshot: Snapshot) -> Iterator[str]:
     try:
-        handlers = saga.operations[name].handlers()
-        check_can_bind(saga, snapshot.run, from_json(snapshot.input), name, handlers)
+        for lookup in (False, True):
+            check_can_bind(saga, snapshot.run, from_json(snapshot.input), name, lookup)
     except InvalidInput as error:
         yield f"{saga.name}.{name} cannot be called: {error}"
 
@@ -223,7 +236,7 @@ def _misfits(service: AdminService, snapshot: Snapshot) -> dict[str, str]:
 
 
 def _unreadable(engine: Engine, snapshot: Snapshot) -> Iterator[str]:
-    results = (each.result or "" for each in snapshot.run.operations.values())
+    results = (value for each in snapshot.run.operations.values() for value in each.values)
     for stored in (snapshot.input, *results):
         if MARKER in stored:
             try:

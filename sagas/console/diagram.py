@@ -1,8 +1,12 @@
 """Sagas, flows and runs as Mermaid flowcharts. Their names need no escaping."""
 
+from collections.abc import Collection
+from datetime import timedelta
+
 from sagas.console.admin_service import AdminService
 from sagas.console.views import RunView
-from sagas.core.plan import Plan, StepPlan
+from sagas.core.plan import Plan
+from sagas.definition.blueprint import Blueprint
 from sagas.definition.choreography import Choreography
 from sagas.runtime.subscribing import plan_with_subscribers
 
@@ -20,22 +24,39 @@ def of_saga(service: AdminService, name: str) -> str:
     if isinstance(saga, Choreography):
         return _of_flow(plan_with_subscribers(engine, saga, service.execute).plan)
     plan = engine.plan(saga).plan
-    lines = _chart({step.name: _label(step) for step in plan.steps}, plan.edges())
-    for number, step in enumerate(plan.steps):
-        if undo := plan.compensation(step.name):
-            handler = (
-                saga.operations[undo].operation.handler.name if undo in saga.operations else "undo"
-            )
-            lines.append(f'    s{number} -.-> u{number}(["{handler.strip("<>")}"])')
+    labels = {name: _label(plan, name) for name in plan.positions}
+    lines = _chart(labels, plan.edges(), [name for name in labels if name not in plan.names])
+    for number, name in enumerate(labels):
+        if undo := plan.compensation(name):
+            lines.append(f'    s{number} -.-> u{number}(["{_handler_name(saga, undo)}"])')
+        if void := plan.void(name):
+            lines.append(f'    s{number} -. void .-> v{number}(["{_handler_name(saga, void)}"])')
+        if plan.policy(name).rounds:
+            lines.append(f"    s{number} -- again --> s{number}")
+        if saga.steps[name].may_finish:
+            lines.append(f'    s{number} -- finish --> completed(["completed"])')
+    if plan.deadline is not None:
+        lines.append(f'    deadline>"deadline: {timedelta(seconds=plan.deadline)}"]')
     return "\n".join(lines)
 
 
 def of_run(run: RunView) -> str:
-    lines = _chart({step.name: f"{step.name}: {step.state}" for step in run.steps}, run.needs)
+    labels = {
+        step.name: f"{step.name}: {step.state}" + f", round {step.round}" * bool(step.rounds)
+        for step in run.steps
+    }
+    lines = _chart(labels, run.needs, [step.name for step in run.steps if step.fallback_for])
     for number, step in enumerate(run.steps):
+        if step.void:
+            lines.append(f'    s{number} -. void .-> v{number}(["{step.void.state}"])')
         if step.state in _FILLS:
             lines.append(f"    style s{number} fill:{_FILLS[step.state]},color:#000")
     return "\n".join(lines)
+
+
+def _handler_name(saga: Blueprint, operation: str) -> str:
+    placed = saga.operations.get(operation)
+    return placed.operation.handler.name.strip("<>") if placed else "undo"
 
 
 def _of_flow(plan: Plan) -> str:
@@ -47,10 +68,16 @@ def _of_flow(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _chart(labels: dict[str, str], needs: dict[str, list[str]]) -> list[str]:
+def _chart(
+    labels: dict[str, str], needs: dict[str, list[str]], fallbacks: Collection[str] = ()
+) -> list[str]:
     ids = {name: f"s{number}" for number, name in enumerate(labels)}  # a step may be called "end"
     nodes = [f'    {ids[name]}["{label}"]' for name, label in labels.items()]
-    edges = [f"    {ids[need]} --> {ids[name]}" for name in needs for need in needs[name]]
+    edges = [
+        f"    {ids[need]} {'-- else ' * (name in fallbacks)}--> {ids[name]}"
+        for name in needs
+        for need in needs[name]
+    ]
     return ["flowchart TD", *nodes, *edges]
 
 
@@ -58,13 +85,16 @@ def _event(name: str) -> str:
     return f'e_{name}{{{{"{name}"}}}}'
 
 
-def _label(step: StepPlan) -> str:
+def _label(plan: Plan, name: str) -> str:
+    step, rounds = plan.action(name), plan.policy(name).rounds
+    assert step
     marks = {
         "pivot": step.pivot,
         "best effort": step.best_effort,
         "each": step.concurrency,
         "child": step.child,
         "signal": step.signal,
+        f"{rounds:,} rounds": rounds,
     }
     said = ", ".join(mark for mark, applies in marks.items() if applies)
     return f"{step.name} ({said})" if said else step.name

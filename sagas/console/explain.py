@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from shlex import quote
 
-from sagas.api.status import OperationStatus, Parked, Status
-from sagas.core.plan import COMPENSATE, PREPARE
+from sagas.api.operation_status import OperationStatus
+from sagas.api.status import Parked, Status
+from sagas.core.plan import PREPARE, action_of
 from sagas.core.state import Cause
 
 _NOT_KNOWN = {
@@ -41,7 +42,7 @@ class Explanation:
 def operations(status: Status) -> Iterator[OperationStatus]:
     for step in status.steps.values():
         for action in (step, *step.items):
-            yield from filter(None, (action, action.compensation))
+            yield from filter(None, (action, action.void, action.compensation))
     yield from status.hooks.values()
 
 
@@ -80,6 +81,8 @@ def waits(status: Status) -> list[str]:
             f"{name} was paused by {pause.by or 'someone'}: {pause.reason or 'no reason given'}."
         )
     lines += (f"{each}." for each in status.stalled)
+    if status.deadline:
+        lines.append(f"Unwinds unless it has ended by {status.deadline:%Y-%m-%d %H:%M:%S} UTC.")
     for name in status.awaits:
         until = status.steps[name].until
         lines.append(
@@ -113,14 +116,14 @@ def _ways_out(
         return WayOut(when, command(f"{word} {status.id}"), word)
 
     def resolve(when: str, outcome: str) -> WayOut:
-        takes_result = outcome == "done" and not name.endswith(COMPENSATE)
+        takes_result = outcome == "done" and name == action_of(name)
         words = f"resolve {status.id} {quote(name)} {outcome}" + " --result JSON" * takes_result
         words += f" --attempt {parked.attempt}"
         return WayOut(when, command(words), "resolve", outcome, takes_result)
 
     if cause == Cause.CHILD and operation:
         yield WayOut("To see and repair its run", command(f"show {operation.child}"), "show")
-    elif cause == Cause.PIVOT:
+    elif cause in (Cause.PIVOT, Cause.SUPERSEDED):
         yield resolve("Once it is undone by hand", "rejected")
         yield resolve("To let it stand", "done")
     elif cause == Cause.UNSTORABLE:
@@ -129,6 +132,8 @@ def _ways_out(
         yield resolve("If it took effect, exactly once", "done")
         if not operation or operation.state not in ("done", "compensated"):
             yield resolve("If it did not, to try again", "not-done")
+            if operation and operation.round < operation.rounds:
+                yield resolve("If it did not, to go on with the next round", "again")
             yield resolve("If it did not, to give up", "rejected")
             yield verb("To apply the rules again", "retry")
     else:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from datetime import UTC, datetime
 from typing import Any
 
 from sagas.core.errors import InvalidInput
@@ -26,6 +27,24 @@ def duration(text: str) -> float:
     if not found:
         raise InvalidInput(f"{text[:40]!r} is not a duration, such as 90s, 15m, 2h or 30d")
     return float(found[1]) * _UNITS[found[2] or "s"]
+
+
+def moment(text: str) -> datetime:
+    """Without a zone it is UTC, as is every time that is shown."""
+    try:
+        found = datetime.fromisoformat(text.strip().removesuffix("UTC").strip())
+    except ValueError:
+        raise InvalidInput(
+            f"{text[:40]!r} is not a time, such as 2030-12-31 or 2030-12-31T23:59Z"
+        ) from None
+    return found if found.tzinfo else found.replace(tzinfo=UTC)
+
+
+def label(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name.strip() and value.strip()):
+        raise InvalidInput(f"{text[:40]!r} is not a label with its value, such as customer_id=7")
+    return name.strip(), value
 
 
 def attempt(text: str) -> int:

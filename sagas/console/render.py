@@ -7,9 +7,10 @@ from itertools import islice
 
 import click
 
-from sagas.api.status import OperationStatus
+from sagas.api.operation_status import OperationStatus
 from sagas.console.views import RunView
 from sagas.core.plan import StepPlan, Subscription
+from sagas.core.state import DEFAULT_PRIORITY
 from sagas.store.queries import Group, Summary
 
 MAX_ITEMS = 20
@@ -62,6 +63,8 @@ def show(run: RunView) -> None:
     _columns([(run.saga, run.key, run.state, f"run {run.id}")])
     lines = [f"A step of run {run.parent}."] if run.parent else []
     lines += ["Its data has been pruned or erased."] if run.pruned else []
+    lines += ["Finished early: the steps that had not begun are skipped."] * run.finished_early
+    lines += [f"Priority {run.priority}."] * (run.priority != DEFAULT_PRIORITY)
     if run.failure and not any(each.reason == run.failure.reason for each in run.parked):
         lines.append(f"Cause: {run.failure}")
     for line in (*lines, *run.waits, ""):
@@ -117,7 +120,7 @@ def listed_operations(run: RunView) -> Iterator[OperationStatus]:
             )
             items = list(islice(unwell, MAX_ITEMS))
         for action in (step, *items):
-            yield from filter(None, (action, action.compensation))
+            yield from filter(None, (action, action.void, action.compensation))
     yield from run.hooks
 
 
@@ -127,7 +130,14 @@ def remark(each: OperationStatus) -> str:
             f"{count:,} {state}"
             for state, count in Counter(item.state for item in each.items).items()
         )
-    return f"{each.reason} until {moment(each.until)} UTC".lstrip() if each.until else each.reason
+    parts = (
+        each.fallback_for and f"fallback for {each.fallback_for}",
+        each.rounds and f"round {each.round:,} of {each.rounds:,}",
+        each.progress and "progress {:,} of {:,}".format(*each.progress),
+        each.reason + (each.code and f" [{each.code}]"),
+    )
+    said = ", ".join(str(part) for part in parts if part)
+    return f"{said} until {moment(each.until)} UTC".lstrip() if each.until else said
 
 
 def counted(runs: int) -> str:

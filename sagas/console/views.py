@@ -3,11 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from sagas.api.status import AttemptError, HistoryEntry, OperationStatus, Status
+from sagas.api.operation_status import OperationStatus
+from sagas.api.status import AttemptError, HistoryEntry, Status
 from sagas.console.explain import Explanation, explanations, waits
 from sagas.core import keys
 from sagas.core.state import Failure, State
@@ -47,6 +48,11 @@ class RunView:
     waits: list[str]
     awaits: list[str]
     can_cancel: bool
+    can_finish: bool
+    can_wake: bool
+    finished_early: bool
+    priority: int
+    deadline: datetime | None
     steps: list[OperationStatus]
     needs: dict[str, list[str]]
     hooks: list[OperationStatus]
@@ -93,10 +99,12 @@ class Changed:
 
 
 def run_view(status: Status, command: Callable[[str], str], payloads: bool = False) -> RunView:
-    same = ["id", "saga", "key", "state", "created_at", "updated_at", "pruned", "parent", "failure"]
+    same = ["id", "saga", "key", "state", "created_at", "updated_at", "pruned", "parent"]
     same += ["awaits", "can_cancel", "needs", "events", "history"]
+    same += ["can_finish", "can_wake", "finished_early", "priority", "deadline"]
     return RunView(
         **{name: getattr(status, name) for name in same},
+        failure=status.failure and replace(status.failure, data=None),  # which is a payload
         parked=explanations(status, command),
         waits=waits(status),
         steps=list(status.steps.values()),

@@ -3,16 +3,38 @@
 from math import inf
 from operator import attrgetter
 
-from sagas.core import children, choreography, claims, fanout, locks, sequence, signals, unwinding
+from sagas.core import (
+    children,
+    choreography,
+    claims,
+    fallbacks,
+    fanout,
+    locks,
+    rounds,
+    sequence,
+    signals,
+    stopping,
+    unwinding,
+    voids,
+)
 from sagas.core.draft import Draft
 from sagas.core.events import LifecycleEvent
 from sagas.core.evidence import fail, park
-from sagas.core.moves import Fail, Park, Send, in_flight, next_move
-from sagas.core.plan import COMPENSATE, HOOK, PREPARE, FlowPlan, action_of, is_hook, step_of
+from sagas.core.moves import EndRound, Fail, Park, Send, in_flight, next_move
+from sagas.core.plan import (
+    COMPENSATE,
+    HOOK,
+    FlowPlan,
+    StepPlan,
+    action_of,
+    is_hook,
+    is_void,
+    step_of,
+)
 from sagas.core.state import (
     RESTING,
     Cause,
-    Failure,
+    Hold,
     Operation,
     Phase,
     Queued,
@@ -28,15 +50,18 @@ def advance(draft: Draft) -> None:
     # A claim on the only live operation ends nothing and opens nothing.
     while not (draft.claims and len(run.progress.live) == 1):
         _conclude_all(draft)
+        if run.progress.cancelling and stopping.unwind_if_cancelled(draft):
+            continue
         if flow:
             choreography.record_events(draft, flow)
         if run.holds or not (_go_on_in_flow(draft, flow) if flow else _go_on(draft)):
             break
-    stalls_at = choreography.watch(draft, flow, bool(in_flight(run))) if flow else inf
+    is_busy = bool(flow and in_flight(run))
+    ends_at = choreography.watch(draft, flow, is_busy) if flow else stopping.deadline_of(run)
     _enter_state(draft)
     if run.progress.locks:
         locks.follow_state(draft)
-    run.due_at, still_live = stalls_at, []
+    run.due_at, still_live = ends_at, []
     for operation in draft.edit_live():
         queued_until = _queue_work(draft, operation)
         lapses_at = max(_claims_lapse_at(operation), draft.grace_until)
@@ -52,14 +77,23 @@ def stranded_at(draft: Draft, operation: Operation, queued: Queued) -> float:
 
 
 def _conclude_all(draft: Draft) -> None:
-    was_unwinding = draft.run.unwinding
+    run, plan = draft.run, draft.plan
+    is_plain = not (plan.has_voids or plan.has_fallbacks)
+    was = _turning_points(draft, is_plain)
+    for operation in draft.edit_live() if plan.has_voids else ():
+        voids.conclude(draft, operation)
     # Items before their steps, which end with them.
     for operation in sorted(draft.edit_live(), key=_items_begun):
-        # One that is done draws no consequence, unless the run unwinds.
-        if operation.phase is not Phase.DONE or draft.run.unwinding:
+        # In a plain saga that goes forward, one that is done draws no consequence.
+        if operation.phase is not Phase.DONE or operation.finishes or not is_plain or run.unwinding:
             _conclude(draft, operation)
-    if draft.run.unwinding != was_unwinding:  # which the ones before the failure have not seen
+    if _turning_points(draft, is_plain) != was:  # which the ones that came first have not seen
         _conclude_all(draft)
+
+
+def _turning_points(draft: Draft, is_plain: bool) -> tuple[object, ...]:
+    phases = None if is_plain else [each.phase for each in draft.run.live()]
+    return draft.progress.failure, draft.progress.finished_by, phases
 
 
 def _conclude(draft: Draft, operation: Operation) -> None:
@@ -67,11 +101,15 @@ def _conclude(draft: Draft, operation: Operation) -> None:
     run, name = draft.run, operation.name
     step = draft.plan.action(step_of(name))
     if operation.phase is Phase.OPEN and not operation.hold:
+        if draft.plan.has_voids:
+            voids.begin(draft, operation)
         match next_move(run, operation, draft.now):
-            case Fail(reason):
-                fail(draft, operation, reason)
+            case Fail(reason, code):
+                fail(draft, operation, reason, code)
             case Park(reason):
                 park(draft, operation, Cause.UNKNOWN, reason)
+            case EndRound():
+                rounds.end(draft, operation)
     if step and operation.phase is Phase.OPEN:
         if step.concurrency and name == step.name:
             fanout.conclude(draft, step, operation)
@@ -79,33 +117,58 @@ def _conclude(draft: Draft, operation: Operation) -> None:
             signals.conclude(draft, step, operation)
         elif step.child:
             children.conclude(draft, operation)
-    position = run.position(action_of(name))
     if operation.phase is Phase.FAILED:
-        if name.endswith(COMPENSATE):
-            # Rule: a compensation that fails parks.
-            park(draft, operation, Cause.FAILED, f"the compensation failed: {operation.reason}")
-        elif not step or step.best_effort:
-            return
-        elif position is None:
-            park(
-                draft, operation, Cause.FAILED, f"it must succeed, and did not: {operation.reason}"
-            )
-        # Rule: a failure after the pivot parks.
-        elif run.past_pivot:
-            park(draft, operation, Cause.FAILED, f"it failed after the pivot: {operation.reason}")
-        elif not run.unwinding:
-            unwinding.begin(draft, Failure(name.removesuffix(PREPARE), operation.reason))
-    elif run.unwinding and position is not None:
+        _follow_failure(draft, operation, step)
+    elif run.unwinding and (position := run.position(action_of(name))) is not None:
         unwinding.return_to(draft, operation, position)
         # Rule: a pivot's late success parks.
         if name in draft.plan.pivots and operation.phase is Phase.DONE and not operation.tolerated:
             park(draft, operation, Cause.PIVOT, "the pivot succeeded after unwinding had begun")
+    if operation.phase is Phase.DONE and draft.plan.action(name):
+        _follow_success(draft, operation)
+
+
+def _follow_failure(draft: Draft, operation: Operation, step: StepPlan | None) -> None:
+    run, name = draft.run, operation.name
+    if name.endswith(COMPENSATE):
+        # Rule: a compensation that fails parks.
+        park(draft, operation, Cause.FAILED, f"the compensation failed: {operation.reason}")
+    elif (
+        not step
+        or is_void(name)
+        or not (last := fallbacks.fall_back(draft, operation))
+        or step.best_effort
+        or run.finishing
+    ):
+        return
+    elif run.position(name) is None:
+        park(draft, last, Cause.FAILED, f"it must succeed, and did not: {last.reason}")
+    # Rule: a failure after the pivot parks.
+    elif run.past_pivot:
+        park(draft, last, Cause.FAILED, f"it failed after the pivot: {last.reason}")
+    elif not run.unwinding:
+        unwinding.begin(draft, run.progress.cancelling or last.failure)
+
+
+def _follow_success(draft: Draft, action: Operation) -> None:
+    if not (action.tolerated or draft.plan.never_parks(action.name)):
+        # Rule: a success that its void contradicts parks.
+        if action.voided_key == action.key:
+            park(draft, action, Cause.SUPERSEDED, "it succeeded, and so did its void")
+    # Rule: the success of a second alternative parks.
+    if not (action.tolerated or draft.run.unwinding) and (
+        rival := fallbacks.rival_of(draft.run, action)
+    ):
+        reason = f"it succeeded, and so did {rival.name}"
+        action.hold = action.hold or Hold(Cause.SUPERSEDED, reason)
+    if action.finishes:
+        stopping.finish_with(draft, action)
 
 
 def _go_on(draft: Draft) -> bool:
     if draft.run.unwinding:
         return unwinding.go_on(draft)
-    return not draft.run.lacks_locks and sequence.go_on(draft)
+    return not (draft.run.lacks_locks or draft.run.finishing) and sequence.go_on(draft)
 
 
 def _go_on_in_flow(draft: Draft, flow: FlowPlan) -> bool:
@@ -124,7 +187,8 @@ def _enter_state(draft: Draft) -> None:
         run.state = State.MANUAL_INTERVENTION
     elif run.unwinding:
         run.state = State.COMPENSATING if busy else State.FAILED
-    elif at_end and not busy:
+    # Rule: a run that finishes early waits for what is in flight.
+    elif (at_end or run.finishing) and not busy:
         run.state = State.COMPLETED
     elif before.state is not State.STARTED or any(each.attempts for each in run.live()):
         run.state = State.PENDING

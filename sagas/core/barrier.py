@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from sagas.core.events import EFFECTS, Answer, Outcome
+from sagas.core.events import EFFECTS, REFUSALS, Answer, Outcome
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def stands(kept: Kept, attempt: int, retried_after: int) -> bool:
     """Whether this attempt gets the stored answer. An operator's retry clears a rejection."""
     if kept.attempt is None or had_effect(kept) or attempt <= kept.attempt:
         return True
-    return kept.answer.outcome is Outcome.REJECTED and kept.attempt > retried_after
+    return kept.answer.outcome in REFUSALS and kept.attempt > retried_after
 
 
 def to_keep(answer: Answer, attempt: int) -> Kept:

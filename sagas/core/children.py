@@ -2,7 +2,7 @@
 
 from sagas.core.draft import Draft
 from sagas.core.events import Answer, InternalMessage, MessageKind, Outcome
-from sagas.core.evidence import dispute, fail, finish
+from sagas.core.evidence import dispute, fail, finish, refuse
 from sagas.core.fanout import stored_result
 from sagas.core.plan import COMPENSATE, action_of
 from sagas.core.state import Cause, Child, Hold, Operation, Parent, Phase, State
@@ -13,8 +13,9 @@ def tell_parent(draft: Draft, parent: Parent) -> None:
     progress.told_parent += 1
     holds = (f"{name}: {hold.reason}" for name, hold in run.holds.items())
     reason = next(holds, str(progress.failure or ""))
-    child = Child(run.id, progress.told_parent, run.state, reason, run.past_pivot)
-    results = None
+    code = progress.failure.code if progress.failure else ""
+    child = Child(run.id, progress.told_parent, run.state, reason, run.past_pivot, code)
+    results = run.failure_data(progress.failure) if run.state is State.FAILED else None
     if run.state is State.COMPLETED:
         # Under each name, since the parent's worker may have older code than this one.
         names = {name: name for name in run.plan.names}
@@ -41,6 +42,9 @@ def hear(draft: Draft, message: InternalMessage) -> None:
     elif child.state is State.COMPLETED and operation.phase is Phase.OPEN:
         finish(draft, operation, Answer(Outcome.DONE, value=message.results), operation.key)
     elif child.state is State.FAILED and operation.phase is Phase.OPEN:
+        refuse(
+            operation, Answer(Outcome.REJECTED, child.reason, code=child.code, data=message.results)
+        )
         fail(draft, operation, child.reason)
     elif child.state is State.FAILED and operation.phase is Phase.DONE and not draft.run.unwinding:
         dispute(operation, f"its run {child.run_id} completed, and has been undone since")

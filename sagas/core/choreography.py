@@ -70,6 +70,9 @@ def record_events(draft: Draft, flow: FlowPlan) -> None:
                 moved(draft)
         step = draft.plan.action(operation.name)
         undoable = run.position(operation.name) is not None
+        is_contradicted = operation.hold and operation.hold.cause is Cause.SUPERSEDED
+        if is_contradicted or run.is_being_voided(operation):
+            continue
         if operation.emits and operation.emits != flow.completes:
             final = bool(step) and not undoable
             _announce_once(draft, operation, Emitted(operation.emits, operation.name, final))

@@ -77,9 +77,10 @@ def _leave_a_refused_key(operation: Operation) -> None:
     """Only at a claim, so that an operation's key is one that it has been sent under."""
     refused = operation.having(Standing.NO_EFFECT)
     is_stuck = any(each.replayed and each.key == operation.key for each in refused)
+    is_stuck = is_stuck or operation.voided_key == operation.key
     # Rule: a refused key is replaced only when no attempt is in doubt.
     if is_stuck and not operation.in_doubt:
-        operation.key = max(each.key for each in operation.attempts) + 1
+        operation.key = operation.next_key
 
 
 def _omit_a_repetition(operation: Operation) -> None:

@@ -12,6 +12,7 @@ from sagas.core import (
     repairs,
     replies,
     signals,
+    stopping,
 )
 from sagas.core.advance import advance, stranded_at
 from sagas.core.draft import Draft
@@ -23,6 +24,7 @@ from sagas.core.events import (
     Effects,
     Emit,
     Event,
+    FinishRequested,
     InternalMessage,
     MessageKind,
     Offer,
@@ -35,6 +37,7 @@ from sagas.core.events import (
     Signal,
     Start,
     Tick,
+    WakeRequested,
     Work,
 )
 from sagas.core.state import Attempt, Cause, Claim, Operation, RunState
@@ -48,6 +51,8 @@ def decide(
             return run, Effects()
         raise Refused(f"the run was {run.state}, and has been pruned")
     draft = Draft(run, now)
+    if run.plan.deadline is not None:
+        stopping.check_deadline(draft)
     match event:
         case Report() | ReconcileResult():
             if event.operation not in run.operations:
@@ -70,7 +75,7 @@ def decide(
         case InternalMessage(kind=MessageKind.NEWS):
             children.hear(draft, event)
         case InternalMessage(kind=MessageKind.UNDO):
-            repairs.undo_for_parent(draft)
+            stopping.undo_for_parent(draft)
         case InternalMessage(kind=MessageKind.ADMIT):
             locks.admit(draft, event)
         case Tick():
@@ -81,7 +86,11 @@ def decide(
                 evidence.silence(draft, operation, event)
                 _watch_queue(draft, operation, event)
         case Cancel():
-            repairs.cancel(draft, event)
+            stopping.cancel(draft, event)
+        case FinishRequested():
+            stopping.finish(draft, event)
+        case WakeRequested():
+            repairs.wake(draft, event)
         case RetryRequested():
             repairs.retry(draft, event)
         case Resolve():

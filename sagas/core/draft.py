@@ -96,7 +96,8 @@ def work_of(run: RunState, name: str, queued: Queued) -> Work:
     policy = run.plan.policy(name)
     remote = policy.remote_lookup if queued.lookup else policy.remote
     address = (run.id, run.plan.saga, name, queued.lookup, queued.number)
-    return Work(*address, queued.queue, policy.timeout, remote)
+    order = (run.progress.priority, run.progress.tenant)
+    return Work(*address, queued.queue, policy.timeout, remote, *order)
 
 
 def _counts(claim: Claim | None) -> bool:

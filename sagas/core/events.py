@@ -11,12 +11,13 @@ from msgspec import Struct
 
 from sagas.core import keys
 from sagas.core.plan import Policy, Subscription
-from sagas.core.state import Child, Record, Shape, State
+from sagas.core.state import DEFAULT_PRIORITY, Child, Record, Shape, State
 
 
 class Outcome(StrEnum):
     DONE = auto()
     REJECTED = auto()
+    AGAIN = auto()  # as rejected, for this round only
     TRY_AGAIN = auto()
     NOT_DONE = auto()
     UNKNOWN = auto()
@@ -26,6 +27,7 @@ class Outcome(StrEnum):
 
 
 EFFECTS = (Outcome.DONE, Outcome.ACCEPTED)
+REFUSALS = (Outcome.REJECTED, Outcome.AGAIN)  # no effect, and the last word under their key
 
 
 class TaskRetry(StrEnum):
@@ -50,6 +52,10 @@ class Answer(Record):
     network_error: bool = False  # why it did not succeed, as opposed to a bug in the handler
     error: str = ""  # the traceback of an unexpected exception, which may quote a payload
     task_retry: TaskRetry | None = None
+    code: str = ""  # of a rejection
+    data: str | None = None  # encoded: that of a rejection or an acceptance, or a round's carry
+    finishes: bool = False  # the value ends the run
+    progress: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,7 @@ class InternalMessage(Struct, frozen=True, omit_defaults=True):
     subject: str = ""  # the parent's operation
     tenure: int = 0
     child: Child | None = None
-    results: str | None = None
+    results: str | None = None  # of a child that has failed, the data of its failure
 
 
 @dataclass(frozen=True)
@@ -144,6 +150,18 @@ class Tick:
 
 @dataclass(frozen=True)
 class Cancel:
+    reason: str = ""
+    by: str = ""
+
+
+@dataclass(frozen=True)
+class FinishRequested:
+    reason: str = ""
+    by: str = ""
+
+
+@dataclass(frozen=True)
+class WakeRequested:
     reason: str = ""
     by: str = ""
 
@@ -179,6 +197,8 @@ Event = (
     | InternalMessage
     | Tick
     | Cancel
+    | FinishRequested
+    | WakeRequested
     | RetryRequested
     | Resolve
 )
@@ -207,6 +227,8 @@ class Work(Record):
     queue: str
     timeout: float
     remote: str = ""
+    priority: int = DEFAULT_PRIORITY
+    tenant: int = 0
 
     @property
     def id(self) -> str:

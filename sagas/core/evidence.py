@@ -7,11 +7,21 @@ from msgspec.structs import replace
 
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
-from sagas.core.events import EFFECTS, Answer, Outcome, ReconcileResult, Report, TaskRetry, Tick
-from sagas.core.state import Attempt, Cause, Child, Hold, Operation, Phase, Standing
+from sagas.core.events import (
+    EFFECTS,
+    REFUSALS,
+    Answer,
+    Outcome,
+    ReconcileResult,
+    Report,
+    TaskRetry,
+    Tick,
+)
+from sagas.core.moves import is_out_of_attempts
+from sagas.core.state import Attempt, Cause, Child, Hold, Operation, Phase, Refusal, Standing
 
 MAX_LOOKUP_DELAY = 60
-_KEPT_BY_A_BARRIER = (Outcome.DONE, Outcome.ACCEPTED, Outcome.REJECTED, Outcome.TRY_AGAIN)
+_KEPT_BY_A_BARRIER = (*EFFECTS, *REFUSALS, Outcome.TRY_AGAIN)
 
 
 def report(draft: Draft, event: Report) -> None:
@@ -38,7 +48,7 @@ def report(draft: Draft, event: Report) -> None:
         answer = replace(answer, outcome=Outcome.UNKNOWN)
     draft.note(f"late_{answer.outcome}" if late else answer.outcome, operation.name,
                attempt.number, answer.reason, error=answer.error)  # fmt: skip
-    attempt.reported = True
+    attempt.reported, operation.progress = True, answer.progress or operation.progress
     if attempt.stopped_at is None or answer.outcome in (Outcome.DONE, Outcome.UNKNOWN):
         attempt.stopped_at = draft.now
     if operation.phase is not Phase.OPEN and draft.plan.never_parks(operation.name):
@@ -53,11 +63,11 @@ def report(draft: Draft, event: Report) -> None:
             _errored(draft, operation, attempt, answer.reason, answer.after)
             _excuse(draft, operation, answer)
         case Outcome.ACCEPTED:
-            attempt.replayed = answer.new_key
+            attempt.replayed, operation.data = answer.new_key, answer.data or operation.data
             _accepted(draft, operation, attempt, answer.after or 0)
-        case Outcome.REJECTED:
+        case Outcome.REJECTED | Outcome.AGAIN:
             attempt.replayed = answer.new_key
-            _rejected(draft, operation, attempt, answer.reason)
+            _rejected(draft, operation, attempt, answer)
         case Outcome.TRY_AGAIN | Outcome.NOT_DONE:
             attempt.standing, attempt.replayed = Standing.NO_EFFECT, answer.new_key
             attempt.unfinished = answer.task_retry is TaskRetry.UNFINISHED
@@ -76,7 +86,7 @@ def finding(draft: Draft, event: ReconcileResult) -> None:
         return  # a repeat, or a lookup that was given up and proves nothing
     if lookup:
         _end_lookup(draft, operation, answer.after)
-    denies = answer.outcome in (Outcome.NOT_DONE, Outcome.REJECTED)
+    denies = answer.outcome in (Outcome.NOT_DONE, *REFUSALS)
     # Rule: a reconciler's NotDone is believed only when quiet.
     too_early = denies and not (lookup and lookup.quiet)
     detail = "too early to be believed" if too_early else answer.reason
@@ -95,8 +105,9 @@ def finding(draft: Draft, event: ReconcileResult) -> None:
         found_done(draft, operation, answer, event.key)
     elif denies:
         judge_not_done(operation, event.key)
-        if answer.outcome is Outcome.REJECTED and event.key == operation.key:
-            operation.rejection = answer.reason
+        # The handler's own word says more: its code, and whether another round follows.
+        if answer.outcome in REFUSALS and event.key == operation.key and not operation.refusal:
+            refuse(operation, answer)
     elif answer.outcome is Outcome.UNBOUND:
         park(draft, operation, Cause.UNBOUND, f"its reconciler cannot be called: {answer.reason}")
 
@@ -142,7 +153,7 @@ def found_done(draft: Draft, operation: Operation, answer: Answer, key: int) -> 
 def finish(draft: Draft, operation: Operation, answer: Answer, key: int) -> None:
     operation.phase, operation.key, operation.emits = Phase.DONE, key, answer.emits
     operation.result, operation.reason, operation.lookup = answer.value, "", None
-    operation.shape = answer.shape or operation.shape
+    operation.shape, operation.finishes = answer.shape or operation.shape, answer.finishes
     if operation.hold and operation.hold.cause is not Cause.DISPUTED:
         operation.hold = None
     if answer.value is None and not draft.plan.never_parks(operation.name):
@@ -157,16 +168,33 @@ def judge_not_done(operation: Operation, key: int | None = None) -> None:
             attempt.standing = Standing.JUDGED
 
 
-def fail(draft: Draft, operation: Operation, reason: str) -> None:
+def refuse(operation: Operation, answer: Answer) -> None:
+    """It fails or ends its round, once no attempt is in doubt."""
+    again = (answer.after or 0) if answer.outcome is Outcome.AGAIN else None
+    has_details = answer.code or answer.data or again is not None
+    operation.rejection = answer.reason
+    operation.refusal = Refusal(answer.code, answer.data, again) if has_details else None
+
+
+def fail(draft: Draft, operation: Operation, reason: str, code: str | None = None) -> None:
     operation.phase, operation.reason, operation.lookup = Phase.FAILED, reason, None
+    if code is not None:
+        operation.refusal = Refusal(code)
     draft.note("gave_up", operation.name, operation.attempt_count or None, reason)
 
 
 def park(draft: Draft, operation: Operation, cause: Cause, reason: str) -> None:
     if draft.plan.never_parks(operation.name):
-        fail(draft, operation, reason)
+        fail(draft, operation, reason, "")
     elif operation.hold is None:
         operation.hold = Hold(cause, reason)
+
+
+def release(draft: Draft, operation: Operation) -> None:
+    """Unparks it, and ends its waits. `advance` parks it again if need be."""
+    operation.hold, operation.waiting_since = None, draft.now
+    operation.asked = 0
+    operation.attempt_at = operation.lookup_at = 0
 
 
 def _gives_up_unfinished(draft: Draft, operation: Operation, answer: Answer) -> bool:
@@ -175,7 +203,7 @@ def _gives_up_unfinished(draft: Draft, operation: Operation, answer: Answer) -> 
         return False
     if answer.task_retry:
         return answer.task_retry is TaskRetry.EXHAUSTED
-    is_last = operation.spent - operation.excused >= draft.plan.policy(operation.name).attempts
+    is_last = is_out_of_attempts(operation, draft.plan.policy(operation.name))
     return is_last and answer.outcome in (Outcome.TRY_AGAIN, Outcome.NOT_DONE)
 
 
@@ -241,12 +269,12 @@ def _fence_earlier(draft: Draft, operation: Operation, attempt: Attempt) -> None
             other.stopped_at = other.stopped_at or draft.now
 
 
-def _rejected(draft: Draft, operation: Operation, attempt: Attempt, reason: str) -> None:
+def _rejected(draft: Draft, operation: Operation, attempt: Attempt, answer: Answer) -> None:
     attempt.standing = Standing.NO_EFFECT
     # The refusal of an earlier key is the one that the operation has been tried again after.
     if operation.phase is not Phase.OPEN or attempt.key != operation.key:
         return
-    operation.rejection = reason
+    refuse(operation, answer)
     # An idempotent provider would have answered with the key's effect, had there been one.
     # Rule: a retry's Rejected speaks for earlier attempts only if it was claimed when quiet.
     if (

@@ -36,3 +36,8 @@ def saga_of(task: str) -> str:
 
 def is_lookup(task: str) -> bool:
     return task.endswith(RECONCILE) and task.count(".") > 2  # a step may be called "reconcile"
+
+
+def key_label(place: int | str) -> str:
+    """The name under which a part of a composite key is indexed."""
+    return f"key.{place}"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from math import inf
 
-from sagas.core.plan import COMPENSATE, Policy, action_of, is_hook
-from sagas.core.state import Cause, Operation, Phase, Record, RunState, Standing
+from sagas.core.plan import COMPENSATE, Policy, action_of, is_hook, is_void
+from sagas.core.state import Cause, Code, Operation, Phase, Record, RunState, Standing
 
 UNWANTED = "no longer wanted"
 
@@ -26,6 +26,12 @@ class Fail:
     """It is known to have had no effect, and will not be tried again."""
 
     reason: str
+    code: str | None = None  # None keeps that of its rejection
+
+
+@dataclass(frozen=True)
+class EndRound:
+    """It is known to have had no effect, and its handler has asked for another round."""
 
 
 @dataclass(frozen=True)
@@ -33,20 +39,26 @@ class Park:
     reason: str
 
 
-def next_move(run: RunState, operation: Operation, now: float) -> Send | Wait | Fail | Park:
+Move = Send | Wait | Fail | Park | EndRound
+
+
+def next_move(run: RunState, operation: Operation, now: float) -> Move:
     policy = run.plan.policy(operation.name)
     is_running = operation.attempts and operation.having(Standing.RUNNING)
-    if is_running or _has_no_handler(run, operation):
+    if is_running or _has_no_handler(run, operation) or run.is_being_voided(operation):
         return Wait()
+    # Rule: a round ends only when no attempt is in doubt.
+    if operation.refusal and operation.refusal.again is not None and not operation.in_doubt:
+        return EndRound() if is_wanted(run, operation.name) else Fail(UNWANTED, "")
     # Rule: an unknown outcome is established even if the operation is no longer wanted.
     if operation.in_doubt:
         return Wait() if operation.lookup else _establish(run, operation, policy, now)
     if operation.rejection is not None:
         return Fail(operation.rejection)
-    if not _wanted(run, operation) and not operation.is_unfinished:
+    if not is_wanted(run, operation.name) and not operation.is_unfinished:
         return Fail(UNWANTED)
-    if _is_out_of_attempts(operation, policy):
-        return Fail(f"out of attempts ({operation.reason})")
+    if is_out_of_attempts(operation, policy):
+        return Fail(f"out of attempts ({operation.reason})", Code.OUT_OF_ATTEMPTS)
     if waits_its_turn(run, operation):
         return Wait()
     if operation.name.endswith(COMPENSATE):
@@ -105,7 +117,7 @@ def _establish(run: RunState, operation: Operation, policy: Policy, now: float) 
     quiet_at = operation.quiet_at(policy.settle)
     if policy.reconciled:
         if operation.asked and not obstacle and operation.rejection is None:
-            if _wanted(run, operation):
+            if is_wanted(run, operation.name):
                 return Send(operation.attempt_at, until=until)
         # The first lookup that can be believed need not wait for the backoff.
         at = operation.lookup_at
@@ -124,8 +136,10 @@ def _obstacle_to_resending(
     # Rule: only an idempotent operation is sent again.
     if not guarded and (obstacle := _obstacle_to_repeating_key(operation, policy, now)):
         return obstacle
-    if _is_out_of_attempts(operation, policy):
+    if is_out_of_attempts(operation, policy):
         return "it is out of attempts"
+    if operation.fell_back:
+        return "its fallback has begun"
     if run.unwinding and (step := run.plan.action(operation.name)) and step.pivot:
         return "a pivot is not sent once unwinding has begun"
     return None
@@ -160,7 +174,7 @@ def _after_stragglers(run: RunState, compensation: Operation, now: float) -> Sen
     return Send(inf, until=until)
 
 
-def _is_out_of_attempts(operation: Operation, policy: Policy) -> bool:
+def is_out_of_attempts(operation: Operation, policy: Policy) -> bool:
     return operation.spent - operation.excused >= policy.attempts
 
 
@@ -169,8 +183,17 @@ def _patience_ends(operation: Operation, policy: Policy, since: float) -> float:
     return max(operation.attempts[-1].deadline + policy.settle, since) + policy.patience
 
 
-def _wanted(run: RunState, operation: Operation) -> bool:
-    position = run.position(operation.name)
-    if position is None or run.unwinding:
-        return position is None
+def is_wanted(run: RunState, name: str) -> bool:
+    position = run.position(name)
+    if position is None:
+        return not is_void(name) or bool(run.operations[action_of(name)].in_doubt)
+    if run.is_stopping or (run.plan.has_fallbacks and _is_superseded(run, name)):
+        return False
     return not run.progress.ended if run.plan.flow else position >= run.progress.cursor
+
+
+def _is_superseded(run: RunState, name: str) -> bool:
+    return any(
+        each.fell_back if each.name == name else each.phase is Phase.DONE and not each.hold
+        for each in run.tried(name)
+    )

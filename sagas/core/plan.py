@@ -4,14 +4,17 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import pairwise
 
 from sagas.core.cached import cached_property
 
 COMPENSATE = ".compensate"
 PREPARE = ".prepare"  # evaluates a step's `when`, `each` and `delay`
 RECONCILE = ".reconcile"
+VOID = ".void"  # withdraws a request that was accepted
 HOOK = "on."
 _INSTANCE = re.compile(r"\[\d+\]|:.*")
+_VOID = re.compile(r"([^.]+)\.void(:\d+)?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,7 @@ class Policy:
     persistent: bool = False
     # For a renamed step, its task under each name, oldest first. They share pauses and limits.
     tasks: tuple[str, ...] = ()
+    rounds: int = 0  # 0 for a handler that must not return Again
 
     @cached_property
     def claimable_ahead(self) -> bool:
@@ -67,6 +71,7 @@ class StepPlan:
     child: bool = False
     signal: bool = False
     signal_timeout: float | None = None
+    fallbacks: tuple[str, ...] = ()  # in the order in which they are tried
     # In a flow: the event that it takes, those that it may return, and the one for its failure.
     on: str = ""
     emits: tuple[str, ...] = ()
@@ -96,7 +101,9 @@ class Subscription:
 class Plan:
     """Operations are named `<step>`, `<step>.compensate` and `on.<state>.<handler>:<arrival>`.
 
-    Where a step is used several times in one run, `<step>[<n>]` stands for `<step>`.
+    Where a step is used several times in one run, `<step>[<n>]` stands for `<step>`. A void is
+    `<step>.void`, and a further one `<step>.void:<attempt>`. A fallback is named like a step, and
+    has the position of its step.
     """
 
     saga: str
@@ -108,6 +115,7 @@ class Plan:
     read: tuple[str, ...] = ()
     # The names that other versions of the code have for its steps, each with the one it has here.
     aliases: dict[str, str] = field(default_factory=dict)
+    deadline: float | None = None  # seconds from the start of a run
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -115,15 +123,21 @@ class Plan:
 
     @cached_property
     def positions(self) -> dict[str, int]:
-        return {name: position for position, name in enumerate(self.names)}
+        places = enumerate(self.steps)
+        return {name: place for place, step in places for name in (step.name, *step.fallbacks)}
 
     @cached_property
     def _by_name(self) -> dict[str, StepPlan]:
-        return {step.name: step for step in self.steps}
+        fallbacks = {
+            name: StepPlan(name, step.pivot, step.best_effort, concurrency=step.concurrency)
+            for step in self.steps
+            for name in step.fallbacks
+        }
+        return {step.name: step for step in self.steps} | fallbacks
 
     @cached_property
     def pivots(self) -> tuple[str, ...]:
-        return tuple(step.name for step in self.steps if step.pivot)
+        return tuple(name for name, step in self._by_name.items() if step.pivot)
 
     @cached_property
     def branches(self) -> tuple[StepPlan, ...]:
@@ -132,6 +146,14 @@ class Plan:
     @cached_property
     def has_items(self) -> bool:
         return bool(self.flow) or any(step.concurrency for step in self.steps)
+
+    @cached_property
+    def has_fallbacks(self) -> bool:
+        return any(step.fallbacks for step in self.steps)
+
+    @cached_property
+    def has_voids(self) -> bool:
+        return any(map(is_void, self.policies))
 
     @cached_property
     def hooks(self) -> tuple[str, ...]:
@@ -151,11 +173,26 @@ class Plan:
     def compensation(self, action: str) -> str | None:
         return action + COMPENSATE if handler_of(action) + COMPENSATE in self.policies else None
 
+    def void(self, action: str) -> str | None:
+        return action + VOID if handler_of(action) + VOID in self.policies else None
+
+    def alternatives(self, action: str) -> tuple[str, ...]:
+        """The action of a step or of an item and then its fallbacks, given any of them."""
+        name = handler_of(action)
+        if not (self.has_fallbacks and name in self.positions):
+            return (action,)
+        step, item = self.steps[self.positions[name]], action[len(name) :]
+        return tuple(each + item for each in (step.name, *step.fallbacks))
+
     def never_parks(self, operation: str) -> bool:
+        if is_void(operation):
+            operation = action_of(operation)
         step = self.action(operation)
         if step is None:
             return is_hook(operation)
-        if step.failure or step.name in self.read:  # "unknown" would pass for "not done"
+        names = self.alternatives(step.name)
+        # "Unknown" would pass for "not done".
+        if step.failure or names[0] in self.read or names[-1] != step.name:
             return False
         # Rule: the outcome of a best-effort step with a compensation is established.
         return step.best_effort and not self.compensation(operation)
@@ -177,18 +214,20 @@ class Plan:
             is_alone = end < len(self.steps) and not (self.branches or self.steps[end].concurrency)
             done_early = list(self.steps[:end] if is_alone else self.steps)
         return [
-            step.name
+            name
             for step in done_early
-            if not (step.signal or step.child or self.compensation(step.name))
+            for name in (step.name, *step.fallbacks)[step.signal or step.child :]
+            if not self.compensation(name)
         ]
 
     def edges(self) -> dict[str, list[str]]:
-        """For each step of a saga, the ones that it comes directly after."""
+        """For each step and fallback of a saga, the ones that it comes directly after."""
         edges: dict[str, list[str]] = {}
         ends: list[str] = []
         for step in self.steps:
             edges[step.name] = needs = ends if step.needs is None else list(step.needs)
             ends = [*(each for each in ends if each not in needs), step.name]
+            edges |= {name: [last] for last, name in pairwise((step.name, *step.fallbacks))}
         return edges
 
     def under(self, deployed: "Plan") -> "Plan":
@@ -221,7 +260,13 @@ def handler_of(operation: str) -> str:
 
 
 def action_of(operation: str) -> str:
-    return operation.removesuffix(COMPENSATE)
+    """Of a compensation or a void. Any other operation is its own."""
+    found = VOID in operation and _VOID.fullmatch(operation)
+    return found[1] if found else operation.removesuffix(COMPENSATE)
+
+
+def is_void(operation: str) -> bool:
+    return VOID in operation and _VOID.fullmatch(operation) is not None
 
 
 @lru_cache(maxsize=4096)

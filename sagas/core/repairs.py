@@ -3,59 +3,39 @@
 from datetime import UTC, datetime
 from math import ceil, inf
 
-from sagas.core import choreography, unwinding
+from sagas.core import choreography
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
-from sagas.core.events import Cancel, Outcome, Resolve, RetryRequested
-from sagas.core.evidence import finish, judge_not_done
+from sagas.core.events import REFUSALS, Outcome, Resolve, RetryRequested, WakeRequested
+from sagas.core.evidence import finish, judge_not_done, refuse, release
 from sagas.core.plan import PREPARE, is_hook
-from sagas.core.state import Cause, Failure, Operation, Phase, RunState, Standing, State
+from sagas.core.state import RESTING, Cause, Code, Operation, Phase, RunState, Standing
 
-_PASSING = (Cause.UNKNOWN, Cause.UNBOUND, Cause.STRANDED)
+_LATE_SUCCESSES = (Cause.PIVOT, Cause.SUPERSEDED)
 
 
-def cancel(draft: Draft, event: Cancel) -> None:
-    if obstacle := obstacle_to_cancelling(draft.run):
+def wake(draft: Draft, event: WakeRequested) -> None:
+    if obstacle := obstacle_to_waking(draft.run, draft.now):
         raise Refused(obstacle)
-    _unwind(draft, event.reason, event.by)
+    draft.note("woken", detail=event.reason, by=event.by)
+    for name in _asleep(draft.run, draft.now):
+        operation = draft.edit(name)
+        operation.attempt_at = operation.lookup_at = 0
 
 
-def obstacle_to_cancelling(run: RunState) -> str | None:
-    completed = run.state is State.COMPLETED or run.progress.ended
-    return _obstacle_to_unwinding(run) or ("the run has already completed" if completed else None)
+def obstacle_to_waking(run: RunState, now: float) -> str | None:
+    if run.state in RESTING:
+        return f"the run is {run.state}, so there is nothing to wake"
+    return None if _asleep(run, now) else "the run is in no delay, round's wait or backoff"
 
 
-def undo_for_parent(draft: Draft) -> None:
-    """Also a completed run. One that cannot unwind goes on, and its parent hears how it ends."""
-    if not _obstacle_to_unwinding(draft.run):
-        _unwind(draft, "its parent run is unwinding")
-
-
-def _obstacle_to_unwinding(run: RunState) -> str | None:
-    if run.state is State.FAILED:
-        return "the run has already failed and been rolled back"
-    if run.unwinding:
-        return "the run is already unwinding"
-    # Rule: cancel is refused after the pivot.
-    for pivot in run.pivots:
-        if pivot.phase is Phase.DONE:
-            return f"the pivot {pivot.name} is done, so the run can only go forward"
-        if pivot.in_doubt:
-            return (
-                f"the pivot {pivot.name} has been sent; the run can be cancelled only once "
-                "that is known not to be done"
-            )
-    return None
-
-
-def _unwind(draft: Draft, reason: str, by: str = "") -> None:
-    draft.note("cancelled", detail=reason, by=by)
-    unwinding.begin(draft, Failure(None, "cancelled" + (reason and f": {reason}")))
-    if draft.plan.flow:
-        choreography.moved(draft)
-    for operation in draft.edit_live():
-        if operation.hold and operation.hold.cause in _PASSING:
-            _release(draft, operation)
+def _asleep(run: RunState, now: float) -> list[str]:
+    return [
+        each.name
+        for each in run.live()
+        if each.phase is Phase.OPEN and not each.having(Standing.RUNNING)
+        if max(each.attempt_at, each.lookup_at if each.in_doubt else 0) > now
+    ]
 
 
 def retry(draft: Draft, event: RetryRequested) -> None:
@@ -116,14 +96,16 @@ def resolve(draft: Draft, event: Resolve) -> None:
         )
     draft.note(f"resolved_{answer.outcome}", name, latest or None, event.reason, event.by)
     if answer.outcome is Outcome.DONE:
-        operation.hold, operation.tolerated = None, cause is Cause.PIVOT
+        operation.hold, operation.tolerated = None, operation.tolerated or cause in _LATE_SUCCESSES
         finish(draft, operation, answer, operation.key)
     else:
         _check_denial(draft, operation, answer.outcome)
         judge_not_done(operation)
         _renew(draft, operation, not_done)
         operation.result, operation.lookup, operation.emits = None, None, ""
-        operation.rejection = answer.reason if answer.outcome is Outcome.REJECTED else None
+        operation.rejection, operation.refusal, operation.finishes = None, None, False
+        if answer.outcome in REFUSALS:
+            refuse(operation, answer)
         operation.key += answer.new_key
 
 
@@ -143,13 +125,18 @@ def check_unchanged(operation: Operation, attempt: int | None, cause: str | None
 
 def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
     name, step = operation.name, draft.plan.action(operation.name)
-    late_pivot = operation.hold and operation.hold.cause is Cause.PIVOT
-    if operation.phase is Phase.DONE and not late_pivot:
+    is_late = operation.hold and operation.hold.cause in _LATE_SUCCESSES
+    is_late = is_late or (operation.phase is Phase.DONE and operation.voided_key == operation.key)
+    if operation.phase is Phase.DONE and not is_late:
         raise Refused(
             f"{name} is known to have taken effect. Undo any second effect by hand, then "
             "resolve it as done"
         )
-    if outcome is Outcome.REJECTED and step and not step.best_effort and draft.run.past_pivot:
+    if outcome is Outcome.AGAIN and not draft.plan.policy(name).rounds:
+        raise Refused(f"{name} has no rounds=, so it takes no Again")
+    may_fail = is_late or draft.run.finishing or name != draft.plan.alternatives(name)[-1]
+    must_succeed = step and not (step.best_effort or may_fail) and draft.run.past_pivot
+    if outcome is Outcome.REJECTED and must_succeed:
         raise Refused(f"the run is past its pivot and cannot unwind; make {name} succeed")
     if outcome is Outcome.REJECTED and operation.phase is Phase.FAILED and not operation.in_doubt:
         raise Refused(
@@ -170,15 +157,10 @@ def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
         )
 
 
-def _release(draft: Draft, operation: Operation) -> None:
-    operation.hold, operation.waiting_since = None, draft.now
-    operation.asked = 0
-    operation.attempt_at = operation.lookup_at = 0
-
-
 def _renew(draft: Draft, operation: Operation, not_done: bool = False) -> None:
-    _release(draft, operation)
-    operation.resolved_not_done = not_done or operation.had_not_done
-    operation.forgiven, operation.excused = operation.attempt_count, 0
+    release(draft, operation)
+    operation.renew_budget(not_done)
+    if operation.phase is Phase.FAILED and operation.failure.code == Code.OUT_OF_ROUNDS:
+        operation.key = operation.next_key  # the last round's would only get its answer again
     if operation.phase is not Phase.OPEN:
-        operation.phase, operation.rejection = Phase.OPEN, None
+        operation.phase, operation.rejection, operation.refusal = Phase.OPEN, None, None

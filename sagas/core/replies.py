@@ -2,8 +2,8 @@
 
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
-from sagas.core.events import Answer, Outcome, Reply
-from sagas.core.evidence import back_off, dispute, found_done, reconsider
+from sagas.core.events import REFUSALS, Answer, Outcome, Reply
+from sagas.core.evidence import back_off, dispute, finish, found_done, reconsider, refuse
 from sagas.core.state import Attempt, Cause, Operation, Phase, Standing
 
 MAX_HEARD = 1000
@@ -12,6 +12,9 @@ MAX_HEARD = 1000
 def reply(draft: Draft, event: Reply) -> None:
     operation, answer = draft.edit(event.operation), event.answer
     sent = [attempt for attempt in operation.attempts if attempt.key == event.key]
+    if not sent and operation.round > 1 and event.key < operation.key:
+        _heard_of_an_old_round(draft, operation, event)
+        return
     if not sent or sent[-1].atomic:
         raise Refused(f"{operation.name} has sent no request under this key, so it takes no reply")
     kind = f"{event.key}/{answer.outcome}/"
@@ -38,6 +41,18 @@ def give_up_claim(draft: Draft, name: str, token: str) -> None:
         replies = [each for each in operation.heard if "/" in each]
         tokens = [each for each in operation.heard if "/" not in each]
         operation.heard = (*replies, *tokens[-99:], token)
+
+
+def _heard_of_an_old_round(draft: Draft, operation: Operation, event: Reply) -> None:
+    """Its attempts are no longer kept. Only a success is news, and it contradicts the round."""
+    id = f"{event.key}/{Outcome.DONE}/"
+    if event.answer.outcome is Outcome.DONE and id not in operation.heard:
+        operation.heard += (id,)
+        draft.note("replied_done", operation.name, detail="for an earlier round")
+        if not draft.plan.never_parks(operation.name):
+            dispute(operation, "a reply tells of an effect in an earlier round")
+        if operation.result is None:
+            finish(draft, operation, event.answer, event.key)
 
 
 def _may_be_news(draft: Draft, operation: Operation, answer: Answer, key: int) -> bool:
@@ -83,14 +98,14 @@ def _confirmed(
 
 
 def _denied(draft: Draft, operation: Operation, sent: list[Attempt], answer: Answer) -> None:
-    final = answer.outcome is Outcome.REJECTED
+    final = answer.outcome in REFUSALS
     senders = [
         each
         for each in sent
         if not each.answered and not (final and each.standing is Standing.NO_EFFECT)
     ]
     if final and sent[-1].key == operation.key:
-        operation.rejection = answer.reason
+        refuse(operation, answer)
     # Rule: a reply speaks for one attempt only if it cannot be another's.
     if len(senders) == 1 and senders[0].standing in (Standing.RUNNING, Standing.UNKNOWN):
         reconsider(draft, operation)

@@ -22,7 +22,12 @@ def go_on(draft: Draft) -> bool:
 
 def _ended(run: RunState, step: str) -> bool:
     operation = run.operations.get(step)
-    return operation is not None and operation.phase is not Phase.OPEN
+    if operation is None or not (operation.fell_back or operation.void):
+        return operation is not None and operation.phase is not Phase.OPEN
+    # Rule: a step has not ended while a fallback or a void of it is open.
+    return not any(
+        each.phase is Phase.OPEN or run.is_being_voided(each) for each in run.tried(step)
+    )
 
 
 def _begin(draft: Draft, step: StepPlan) -> bool:

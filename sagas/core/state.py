@@ -1,8 +1,10 @@
 """What is known about a run. Times are seconds since the epoch on the database's clock."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from math import inf
+from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -13,6 +15,7 @@ from sagas.core.plan import PREPARE, Plan, Subscription, handler_of, is_hook
 FROM_APP = "event."
 LATER_EVENT = "flow.event[{}]"
 LATER_STEP = "flow.step[{}]"
+DEFAULT_PRIORITY = 3  # 1 goes first
 
 
 def is_item_name(operation: str) -> bool:
@@ -65,6 +68,7 @@ class Cause(StrEnum):
     PIVOT = auto()  # the pivot succeeded after unwinding began
     STALLED = auto()  # a flow stood still past its deadline
     CHILD = auto()  # its child run is parked
+    SUPERSEDED = auto()  # it succeeded, and so did its void or another alternative
 
 
 @dataclass(frozen=True)
@@ -75,15 +79,35 @@ class Hold:
     reason: str
 
 
+class Code(StrEnum):
+    """Of the failures that no handler has worded."""
+
+    CANCELLED = auto()
+    DEADLINE = auto()
+    TIMEOUT = auto()  # of a signal, or of a request that was then voided
+    OUT_OF_ATTEMPTS = auto()
+    OUT_OF_ROUNDS = auto()
+
+
 @dataclass(frozen=True)
 class Failure:
-    """Why a run unwinds. `step` is None when it was cancelled."""
+    """Why a run unwinds, or a step falls back. `step` is None for a cancel or a deadline."""
 
     step: str | None
     reason: str
+    code: str = ""
+    data: Any = None  # filled in for handlers and `Status`; it is stored with the step
 
     def __str__(self) -> str:
         return f"{self.step}: {self.reason}" if self.step else self.reason
+
+
+class Refusal(Struct, frozen=True, omit_defaults=True):
+    """What goes with the reason of a rejection, or of an `Again`."""
+
+    code: str = ""
+    data: str | None = None  # encoded; for an `Again`, its carry
+    again: float | None = None  # seconds until the next round
 
 
 class Locking(StrEnum):
@@ -115,6 +139,7 @@ class Child(Struct, frozen=True, omit_defaults=True):
     state: State = State.STARTED
     reason: str = ""
     past_pivot: bool = False
+    code: str = ""  # of its failure
 
 
 class Queued(Record):
@@ -188,7 +213,7 @@ class Operation(Record):
     asked_at: float = 0
     lookup_at: float = 0
 
-    tolerated: bool = False  # an operator lets this late pivot stand while the run unwinds
+    tolerated: bool = False  # an operator lets a late success stand that has parked the run
     heard: tuple[str, ...] = ()  # the inbox: ids of replies, and of claims that were given up
 
     event: int | None = None  # in a flow, the one that was delivered
@@ -205,13 +230,45 @@ class Operation(Record):
     told_to_undo: bool = False
 
     resolved_not_done: bool | None = None  # None until a repair records it; 0.1.0 never did
+    refusal: Refusal | None = None
+    round: int = 1
+    carry: str | None = None  # encoded, from the round before
+    data: str | None = None  # encoded, from its `Accepted`
+    progress: tuple[float, float] | None = None  # done and total, as its handler last said
+    finishes: bool = False  # its result ends the run
+    fell_back: bool = False  # its next alternative has been opened
+    void: str = ""  # its latest
+    voided_key: int | None = None  # the latest that a void has withdrawn
+    withdraws: int = 0  # for a void: the attempt of its action, until that has been withdrawn
 
     def copy(self) -> "Operation":
         attempts, lookup = list(map(replace, self.attempts)), self.lookup and replace(self.lookup)
         return replace(self, attempts=attempts, lookup=lookup)
 
+    @property
+    def values(self) -> list[str]:
+        """All that it holds of users' encoded data."""
+        refused = self.refusal.data if self.refusal else None
+        return [each for each in (self.result, self.carry, self.data, refused) if each]
+
+    def with_values(self, change: Callable[[str], str]) -> "Operation":
+        refusal = self.refusal
+        return replace(
+            self,
+            result=self.result and change(self.result),
+            carry=self.carry and change(self.carry),
+            data=self.data and change(self.data),
+            refusal=refusal and replace(refusal, data=refusal.data and change(refusal.data)),
+        )
+
     def having(self, *standings: Standing) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.standing in standings]
+
+    @property
+    def failure(self) -> Failure:
+        """Of one that has failed."""
+        code = self.refusal.code if self.refusal else ""
+        return Failure(self.name.removesuffix(PREPARE), self.reason, code)
 
     @property
     def in_doubt(self) -> list[Attempt]:
@@ -236,6 +293,15 @@ class Operation(Record):
             # All that release 0.1.0 stored of a "not done" is a fresh budget, as of a retry.
             return self.forgiven > 0
         return self.resolved_not_done
+
+    @property
+    def next_key(self) -> int:
+        return max([self.key, *(each.key for each in self.attempts)]) + 1
+
+    def renew_budget(self, not_done: bool = False) -> None:
+        """`not_done` is an operator's word on the attempts so far."""
+        self.resolved_not_done = not_done or self.had_not_done
+        self.forgiven, self.excused = self.attempt_count, 0
 
     def claim(self, token: str) -> Claim | None:
         if self.lookup and self.lookup.token == token:
@@ -289,6 +355,16 @@ class Progress(Record):
     joined: tuple[Subscription, ...] = ()  # subscribers that came after the start
     moved_at: float = 0
     ended: bool = False  # the flow's last event is out
+    finished_by: str | None = None  # the operation that ended it early, or "" from outside
+    cancelling: Failure | None = None  # it unwinds, unless its pivot turns out done
+    priority: int = DEFAULT_PRIORITY
+    tenant: int = 0  # a hash of its `fair_by` field
+    is_repeat: bool = False  # it or its parent follows a failed run with the same key
+
+    def for_child(self, parent: Parent) -> "Progress":
+        return Progress(
+            parent=parent, priority=self.priority, tenant=self.tenant, is_repeat=self.is_repeat
+        )
 
 
 class RunState(Record):
@@ -303,6 +379,16 @@ class RunState(Record):
     @property
     def unwinding(self) -> bool:
         return self.progress.failure is not None
+
+    @property
+    def finishing(self) -> bool:
+        """Whether it ends early, or has. A parent can still undo it."""
+        return self.progress.finished_by is not None and not self.unwinding
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether no further step will begin."""
+        return self.progress.failure is not None or self.progress.finished_by is not None
 
     @property
     def past_pivot(self) -> bool:
@@ -356,6 +442,40 @@ class RunState(Record):
             return self.progress.trail.index(operation)
         later = self.operations.get(operation) if self.progress.later_steps else None
         return later.place if later else None
+
+    def tried(self, action: str) -> list[Operation]:
+        """The alternatives for a step or an item that have been opened, given any of them."""
+        found = []
+        for name in self.plan.alternatives(action):
+            if operation := self.operations.get(name):
+                found.append(operation)
+            if not (operation and operation.fell_back):
+                break
+        return found
+
+    def standing_for(self, action: str) -> Operation | None:
+        """The operation whose outcome is that of the step or item: its own, or a fallback's."""
+        operation = self.operations.get(action)
+        if not (operation and operation.fell_back) or action != self.plan.alternatives(action)[0]:
+            return operation
+        tried = self.tried(action)
+        done = (each for each in tried if each.phase is Phase.DONE)
+        return min(done, key=lambda each: each.tolerated, default=tried[-1])
+
+    def is_being_voided(self, action: Operation) -> bool:
+        return bool(action.void) and self.operations[action.void].phase is Phase.OPEN
+
+    def failure_data(self, failure: Failure | None) -> str | None:
+        """Encoded."""
+        name = failure and failure.step
+        operation = name and (self.operations.get(name) or self.operations.get(name + PREPARE))
+        return operation.refusal.data if operation and operation.refusal else None
+
+    def parking_failure(self) -> Failure | None:
+        for name, hold in self.holds.items():
+            refusal = self.operations[name].refusal if hold.cause is Cause.FAILED else None
+            return Failure(name, hold.reason, refusal.code if refusal else "")
+        return None
 
     def live(self) -> list[Operation]:
         return [self.operations[name] for name in self.progress.live]

@@ -17,10 +17,11 @@ def return_to(draft: Draft, operation: Operation, position: int) -> None:
     draft.progress.cursor = max(draft.progress.cursor, position)
     step, index = draft.plan.action(operation.name), item_of(operation.name)
     if step and step.concurrency and index is not None and operation.phase is Phase.DONE:
-        behind = draft.run.operations[step.name].left_to_undo <= index
+        group = draft.run.action_at(position)
+        behind = draft.run.operations[group].left_to_undo <= index
         # Rule: a late success reopens its item.
         if behind and operation.name + COMPENSATE not in draft.run.operations:
-            draft.edit(step.name).left_to_undo = index + 1
+            draft.edit(group).left_to_undo = index + 1
 
 
 def go_on(draft: Draft) -> bool:
@@ -30,17 +31,15 @@ def go_on(draft: Draft) -> bool:
     if not all(_undoes_an_item_at_the_cursor(draft, each.name) for each in in_flight(run)):
         return False
     while progress.cursor >= 0:
-        action = run.operations.get(run.action_at(progress.cursor))
-        if action and (compensation := draft.plan.compensation(action.name)):
-            step = draft.plan.action(action.name)
-            if step and step.concurrency:
-                if (opened := fanout.undo_items(draft, step)) or fanout.is_undoing(run, step):
-                    return opened
-            elif action.phase is Phase.DONE and compensation not in run.operations:
-                draft.open(compensation)
-                return True
-            elif action.phase is Phase.DONE and run.operations[compensation].phase is Phase.OPEN:
-                return False
+        name = run.action_at(progress.cursor)
+        step = draft.plan.action(name)
+        if step and step.concurrency:
+            if (opened := fanout.undo_items(draft, step)) or fanout.is_undoing(run, step):
+                return opened
+        elif owed := next(fanout.owed_compensations(run, name), None):
+            if is_new := owed not in run.operations:
+                draft.open(owed)
+            return is_new
         progress.cursor -= 1
     return False
 

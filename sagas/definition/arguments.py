@@ -1,6 +1,7 @@
 """Finds in a run what a handler names: as values for a call, or as JSON for a command."""
 
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -12,7 +13,7 @@ from pydantic_core import from_json, to_json
 
 from sagas.core import keys
 from sagas.core.cached import cached_property
-from sagas.core.errors import InvalidInput
+from sagas.core.errors import InvalidInput, Refused
 from sagas.core.fanout import stored_result
 from sagas.core.items import whole
 from sagas.core.plan import (
@@ -25,8 +26,9 @@ from sagas.core.plan import (
     names_of,
     step_of,
 )
-from sagas.core.state import Attempt, Claim, Operation, Phase, RunState, State
-from sagas.definition.blueprint import Blueprint, reserved_names
+from sagas.core.state import Attempt, Claim, Failure, Operation, Phase, RunState, State
+from sagas.definition import data as untyped
+from sagas.definition.blueprint import Blueprint
 from sagas.definition.choreography import REASON
 from sagas.definition.context import Context, Event
 from sagas.definition.equality import PLAIN
@@ -38,6 +40,9 @@ from sagas.definition.secrets import Keyring
 
 SHORT_LIST = 16
 KEPT_LISTS = 16
+_UNLESS_TAKEN = ("failure", "data")
+_ON_COMPLETED = f"{HOOK}{State.COMPLETED}."
+_ON_PARKED = f"{HOOK}{State.MANUAL_INTERVENTION}."
 
 # Every item of a step reads the same list, which may be long. What comes back is not changed.
 _parsed_long = lru_cache(maxsize=16)(from_json)
@@ -67,14 +72,14 @@ class Arguments:
     def __init__(
         self, saga: Blueprint, run: RunState, input: str, operation: str, lookup: bool
     ) -> None:
-        self._saga, self._run, self._name = saga, run, operation
+        self._saga, self._run, self._name, self._lookup = saga, run, operation, lookup
         self._input = unwrapped(_parsed(input))
         placed = saga.operations[handler_of(operation)]
         handler = placed.operation.reconciler if lookup else placed.operation.handler
         assert handler, "a worker takes only lookups whose reconciler it has"
         self.operation, self.handler = placed.operation, handler
         if _last_checked.get(key := (saga, handler_of(operation), lookup)) is not run.plan:
-            check_can_bind(saga, run, self._input, operation, [handler])
+            check_can_bind(saga, run, self._input, operation, lookup)
             _last_checked[key] = run.plan
         action = run.operations[action_of(operation)]
         if action.event is not None:
@@ -104,7 +109,11 @@ class Arguments:
     def _find(self, source: str, index: int | None) -> _Value | None:
         saga = self._saga
         if source == "result" and self._name.endswith(COMPENSATE):
-            return self._result(action_of(self._name), None)
+            return self._own_result(self._run.operations[action_of(self._name)])
+        if source in _UNLESS_TAKEN and source in saga.reserved_names(self._name, self._lookup):
+            if source == "failure":
+                return _failure(self._run, self._name)
+            return _untyped(self._run.operations[action_of(self._name)].data)
         if (event := saga.trigger(self._name)) and source in event.fields:
             return _field(event, self._event_data, source, index)
         if source in saga.input.fields:
@@ -114,13 +123,21 @@ class Arguments:
             return self._result(f"{source}[{index}]", None)
         return self._result(source, index)
 
+    def _own_result(self, action: Operation) -> _Value | None:
+        """Not that of a fallback, which has a compensation of its own."""
+        saga, name = self._saga, action.name
+        if (stored := action.result) is None:
+            return None
+        restore = partial(saga.restore, name, stored, action.emits)
+        return _Value(lambda: saga.as_json(name, _parsed(stored)), restore)
+
     def _result(self, known: str, index: int | None) -> _Value | None:
         """`known` is the name in this code, which the run may have under another."""
         name, saga = self._run.plan.own_name(known), self._saga
-        operation = self._run.operations.get(name)
+        operation = self._run.standing_for(name)
         if operation and operation.phase is Phase.FAILED and operation.in_doubt:
             # It was given up under code in which nothing named its result.
-            if not self._name.startswith(f"{HOOK}{State.MANUAL_INTERVENTION}."):
+            if not self._name.startswith(_ON_PARKED):
                 raise InvalidInput(f"the outcome of {name} is unknown; resolve that first")
         restore = partial(saga.restore, known)
         if operation and operation.begun and operation.phase is Phase.DONE and index is None:
@@ -158,7 +175,7 @@ def check_can_bind(
     run: RunState,
     input: dict[str, Any],
     operation: str,
-    handlers: Iterable[Handler],
+    lookup: bool,
 ) -> None:
     """Raises if today's code names what this run's plan and input can never give it."""
     placed, places = saga.operations[handler_of(operation)], run.plan.positions
@@ -168,22 +185,38 @@ def check_can_bind(
             raise InvalidInput(f"{step.name} has gained or lost each=; give it another name")
     _check_not_merged(saga, run.plan, step_of(operation))
     event, own_place = saga.trigger(operation), places.get(step_of(operation), len(places))
-    for handler in handlers:
-        for parameter in handler.parameters:
-            source = placed.source(parameter)
-            if source in reserved_names(operation) or (event and source in event.fields):
-                continue
-            if source in saga.input.fields:
-                saga.input.stored(input, source)
-                continue
-            _check_not_merged(saga, run.plan, source)
-            if places.get(run.plan.own_name(source), own_place) >= own_place:
-                if handler.is_optional(parameter):
-                    _check_not_renamed(saga, input, source)
-                elif not handler.accepts_none(parameter):
-                    raise _missing(handler, source)
-            elif source not in saga.steps:
-                raise InvalidInput(f"the step {source} is no longer defined; retire it instead")
+    if (handler := placed.operation.reconciler if lookup else placed.operation.handler) is None:
+        return
+    for parameter in handler.parameters:
+        source = placed.source(parameter)
+        if source in saga.reserved_names(operation, lookup) or (event and source in event.fields):
+            continue
+        if source in saga.input.fields:
+            saga.input.stored(input, source)
+            continue
+        _check_not_merged(saga, run.plan, source)
+        if places.get(run.plan.own_name(source), own_place) >= own_place:
+            if handler.is_optional(parameter):
+                _check_not_renamed(saga, input, source)
+            elif not handler.accepts_none(parameter):
+                raise _missing(handler, source)
+        elif source not in saga.steps:
+            raise InvalidInput(f"the step {source} is no longer defined; retire it instead")
+
+
+def check_can_complete(saga: Blueprint, run: RunState) -> None:
+    """Refuses an early finish that an `on` handler would never hear of, lacking a result."""
+    for name, placed in saga.operations.items():
+        handler = placed.operation.handler
+        for parameter in handler.parameters if name.startswith(_ON_COMPLETED) else ():
+            step = run.plan.own_name(parameter)
+            done = run.standing_for(step) if step in run.plan.positions else None
+            is_missing = step in run.plan.positions and not (done and done.phase is Phase.DONE)
+            if is_missing and not handler.accepts_none(parameter):
+                raise Refused(
+                    f"{name} needs the result of {step}, which finishing could skip; annotate it "
+                    "to accept None"
+                )
 
 
 def _check_not_renamed(saga: Blueprint, input: dict[str, Any], source: str) -> None:
@@ -203,6 +236,30 @@ def _check_not_merged(saga: Blueprint, plan: Plan, step: str) -> None:
 
 def _missing(handler: Handler, source: str) -> InvalidInput:
     return InvalidInput(f"{handler.name} names {source!r}, which this run does not have")
+
+
+def _untyped(stored: str | None) -> _Value:
+    return _Value(lambda: stored and from_json(stored), partial(untyped.decode, stored))
+
+
+def _failure(run: RunState, name: str) -> _Value:
+    """For a fallback, that of the alternative before it. Otherwise the run's."""
+    if run.plan.action(name):
+        names = run.plan.alternatives(name)
+        failure: Failure | None = run.operations[names[names.index(name) - 1]].failure
+    elif name.startswith(_ON_COMPLETED):
+        failure = None
+    else:
+        failure = run.progress.failure or run.parking_failure()
+        if name.startswith(_ON_PARKED):
+            failure = run.parking_failure() or failure or Failure(None, "it is no longer parked")
+    if failure is None:
+        return _untyped(None)
+    data = _untyped(run.failure_data(failure))
+    return _Value(
+        lambda: vars(failure) | {"data": data.json()},
+        lambda *given: dataclasses.replace(failure, data=data.restore(*given)),
+    )
 
 
 def _list_of_results(
@@ -248,7 +305,7 @@ def _text(data: Any) -> str:
     return to_json(data).decode()
 
 
-def context_of(run: RunState, name: str, claim: Claim) -> Context:
+def context_of(run: RunState, name: str, claim: Claim, **more: Any) -> Context:
     lookup, action = not isinstance(claim, Attempt), run.operations[action_of(name)]
     return Context(
         run_id=run.id,
@@ -259,6 +316,8 @@ def context_of(run: RunState, name: str, claim: Claim) -> Context:
         action_key=keys.idempotency_key(run.id, action.name, action.key),
         deadline=datetime.fromtimestamp(claim.deadline, UTC),
         event=None if action.event is None else event_of(run, action.event),
+        round=action.round,
+        **more,
     )
 
 

@@ -5,21 +5,36 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Unpack
 
+from msgspec import structs
 from pydantic import BaseModel
 
 from sagas.core import keys
-from sagas.core.errors import DefinitionError
+from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.core.events import Answer, Outcome
-from sagas.core.plan import COMPENSATE, HOOK, Plan, Policy, handler_of, names_of, renamed, step_of
+from sagas.core.plan import (
+    COMPENSATE,
+    HOOK,
+    VOID,
+    Plan,
+    Policy,
+    handler_of,
+    is_hook,
+    is_void,
+    names_of,
+    renamed,
+    step_of,
+)
 from sagas.core.state import RESTING, Shape, State
 from sagas.definition.codec import ValueSettings
 from sagas.definition.fields import Fields
 from sagas.definition.handlers import Handler
 from sagas.definition.inputs import InputModel, ValidInput
+from sagas.definition.labels import Labels
+from sagas.definition.marks import by_fallback, fallback_of, without_fallback
 from sagas.definition.names import checked_name, importing_module, suggestion
 from sagas.definition.options import HookOptions
 from sagas.definition.secrets import Keyring
-from sagas.definition.steps import F, Operation, Step
+from sagas.definition.steps import F, Fallback, Operation, Step
 
 
 @dataclass(frozen=True)
@@ -41,10 +56,17 @@ class Placed:
 
 class Blueprint(ABC):
     def __init__(
-        self, name: str, input: type[BaseModel], key: str | tuple[str, ...], publish: Sequence[str]
+        self,
+        name: str,
+        input: type[BaseModel],
+        key: str | tuple[str, ...],
+        publish: Sequence[str],
+        labels: Sequence[str],
+        fair_by: str | None,
     ) -> None:
         self.name = checked_name("saga", name)
         self.input = InputModel(name, input, key)
+        self.labels = Labels(name, self.input, labels, fair_by)
         self.module = importing_module()
         self.steps: dict[str, Step[..., Any]] = {}  # retired ones too, and under their old names
         self.operations: dict[str, Placed] = {}
@@ -59,13 +81,19 @@ class Blueprint(ABC):
     def plan(self) -> Plan: ...
 
     def accept(self, input: object, storage: ValueSettings, as_json: bool = False) -> ValidInput:
-        return self.input.accept(input, storage, as_json)
+        valid = self.input.accept(input, storage, as_json)
+        if labels := self.labels:
+            valid.labels, valid.tenant = labels.of(valid.value), labels.tenant_of(valid.value)
+        return valid
 
     def restore(
         self, name: str, stored: str, emits: str, keyring: Keyring, seen: list[Any] | None = None
     ) -> Any:
         """The result of a step, or of one of its items."""
-        return self.steps[step_of(name)].restore(stored, emits, keyring, seen)
+        fallback, stored = fallback_of(stored)
+        if fallback and fallback not in self.steps:
+            raise InvalidInput(f"the fallback {fallback} is no longer defined; retire it instead")
+        return self.steps[fallback or step_of(name)].restore(stored, emits, keyring, seen)
 
     def as_json(self, name: str, data: Any) -> Any:
         """The result of a step or of one of its items, as it is passed to another service."""
@@ -73,8 +101,8 @@ class Blueprint(ABC):
         if step is None or data is None:
             return data
         if name == step_of(name) and self.operations[name].each:
-            return [each and step.as_json(each) for each in data]
-        return step.as_json(data)
+            return [self.as_json(f"{name}[0]", each) for each in data]
+        return step.as_json(data) if (own := without_fallback(data)) is data else own
 
     def trigger(self, operation: str) -> Fields | None:
         """In a flow, the event whose fields this operation may name."""
@@ -115,7 +143,31 @@ class Blueprint(ABC):
             return Answer(Outcome.DONE, value="null", shape=value)
         # Nothing can name the result of a compensation or a hook, so none is kept.
         step = self.steps.get(handler_of(operation))
-        return step.done(value, storage, as_json) if step else Answer(Outcome.DONE, value="null")
+        if step is None:
+            return Answer(Outcome.DONE, value="null")
+        answer = step.done(value, storage, as_json)
+        if isinstance(step, Fallback) and answer.value:
+            return structs.replace(answer, value=by_fallback(handler_of(operation), answer.value))
+        return answer
+
+    def reserved_names(self, operation: str, lookup: bool = False) -> dict[str, str]:
+        """The parameters that name neither a field nor a step, each with what it is."""
+        step = self.steps.get(name := handler_of(operation))
+        always = {"ctx": "the context"}
+        unless_taken = {}
+        if name.endswith(COMPENSATE):
+            always["result"] = "the result to undo"
+        if name.endswith(COMPENSATE) or is_hook(name) or isinstance(step, Fallback):
+            unless_taken["failure"] = "the failure"
+        if is_void(name) or (step and lookup):
+            unless_taken["data"] = "the data of its Accepted"
+        event = self.trigger(operation)
+        taken = (self.input.fields, self.steps, event.fields if event else ())
+        return always | {
+            name: what
+            for name, what in unless_taken.items()
+            if not any(name in each for each in taken)
+        }
 
     def freeze(self) -> None:
         self._started = True
@@ -166,7 +218,10 @@ class Blueprint(ABC):
                     + suggestion(name, [*self.input.fields, *self.steps])
                 )
             is_field = name in self.input.fields
-            if self.input.is_secret(name) if is_field else self.steps[name].codec.holds_secrets:
+            steps = () if is_field else self.steps[name].alternatives()
+            if any(each.returns_secrets for each in steps) or (
+                is_field and self.input.is_secret(name)
+            ):
                 raise DefinitionError(f"{self.name} cannot publish {name!r}, which holds a secret")
         return self.publish
 
@@ -177,21 +232,41 @@ class Blueprint(ABC):
         bind: Mapping[str, str],
         check: Callable[[str, Placed], None],
         each: Mapping[str, str] | None = None,
+        old_names: Sequence[str] = (),
     ) -> None:
         """Also whatever is attached to the step later."""
 
         def place() -> None:
             self._check_not_started()
-            parts = {name: Placed(step, bind, each or {})}
-            if undo := step.compensation:
-                parts[name + COMPENSATE] = Placed(undo, {**bind, **undo.bind}, each or {})
-            for label, part in parts.items():
-                check(label, part)
+            named, parts = list(self._with_fallbacks(step, name, old_names)), {}
+            steps = {label: one for one, new, old in named for label in (new, *old)}
+            for label, action in steps.items():
+                own = {**bind, **action.bind}
+                parts[label] = Placed(action, own, each or {})
+                for suffix, part in (
+                    (COMPENSATE, action.compensation),
+                    (VOID, action.void_operation),
+                ):
+                    if part:
+                        parts[label + suffix] = Placed(part, {**own, **part.bind}, each or {})
+            before, self.steps = self.steps, self.steps | steps
+            try:
+                for label, placed in parts.items():
+                    check(label, placed)
+            except DefinitionError:
+                self.steps = before
+                raise
             self.operations |= parts
+            self.aliases |= {label: new for _, new, old in named for label in old}
 
         place()
         step.watchers.append(place)
-        self.steps[name] = step
+
+    def _with_fallbacks(
+        self, step: Step[..., Any], name: str, old_names: Sequence[str]
+    ) -> Iterator[tuple[Step[..., Any], str, Sequence[str]]]:
+        """Each with its name here, and its old ones."""
+        yield step, name, old_names
 
     @abstractmethod
     def _check_hook(self, name: str, hook: Placed, state: State) -> None: ...
@@ -202,8 +277,3 @@ class Blueprint(ABC):
     def _check_not_started(self) -> None:
         if self._started:
             raise DefinitionError(f"{self.name} cannot be changed after its first start")
-
-
-def reserved_names(operation: str) -> dict[str, str]:
-    undoes = {"result": "the result to undo"} if operation.endswith(COMPENSATE) else {}
-    return {"ctx": "the context", **undoes}

@@ -8,6 +8,7 @@ from asyncio import CancelledError
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
+from enum import Enum
 from functools import partial
 from typing import Any, cast
 
@@ -15,9 +16,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sagas.core.errors import DefinitionError, InvalidInput, SagaError
-from sagas.core.events import Answer, Outcome, TaskRetry
-from sagas.core.plan import step_of
+from sagas.core.events import REFUSALS, Answer, Outcome, TaskRetry
+from sagas.core.moves import is_out_of_attempts
+from sagas.core.plan import action_of, step_of
 from sagas.core.state import Attempt, Claim, RunState
+from sagas.definition import data as untyped
 from sagas.definition import tracebacks
 from sagas.definition.arguments import Arguments, context_of
 from sagas.definition.blueprint import Blueprint
@@ -30,7 +33,9 @@ from sagas.definition.handlers import LAZY, Handler, is_generator
 from sagas.definition.outcomes import (
     NOT_RESULTS,
     Accepted,
+    Again,
     Done,
+    Finish,
     Interrupted,
     NotDone,
     Rejected,
@@ -45,17 +50,20 @@ from sagas.definition.task_calls import TaskCall
 from sagas.definition.waits import Spawn
 
 MAX_REASON = 1000
-_DENIALS = (Outcome.REJECTED, Outcome.TRY_AGAIN, Outcome.NOT_DONE)
+MAX_CODE = 100
+TASK_FAILED = Answer(Outcome.UNKNOWN, "its task failed")
+_DENIALS = (*REFUSALS, Outcome.TRY_AGAIN, Outcome.NOT_DONE)
 
-Finish = Callable[[Awaitable[Any]], Any]  # runs a coroutine to its end
+Awaiter = Callable[[Awaitable[Any]], Any]  # runs a coroutine to its end
 
 
 class Call(Struct, kw_only=True, eq=False):
     handler: Handler
     arguments: dict[str, Any]
     contexts: Sequence[str]  # the parameters that take the context
-    context: Callable[[], Context]
+    context: Callable[..., Context]  # takes further fields
     done: Callable[[object], Answer]  # validates and encodes a result
+    storage: ValueSettings
     meanings: Meanings
     lookup: bool
     follows_unknown: bool  # an earlier attempt may have had its effect
@@ -66,21 +74,25 @@ class Call(Struct, kw_only=True, eq=False):
     is_tried_again_after: Callable[[Answer], bool] = lambda _: False
     error: BaseException | None = None  # an unexpected one
     spawn: Spawn | None = None  # the child that the caller must start for this to be done
+    progress: tuple[float, float] | None = None
+    on_progress: Callable[[tuple[float, float]], object] = lambda _: None
 
-    def __call__(self, finish: Finish, connection: Any = None) -> Answer:
+    def __call__(self, finish: Awaiter, connection: Any = None) -> Answer:
         """With a `connection`, the handler's only effect is in that transaction."""
         for parameter in self.contexts:
-            context = self.context()
-            if connection is not None:
-                context = dataclasses.replace(context, _connection=connection)
-            self.arguments[parameter] = context
+            self.arguments[parameter] = self.context(
+                _connection=connection, _on_progress=self._note_progress
+            )
         # In a copy, so that no context variable that it sets reaches the next run.
         call = self._call_task if self.handler.task else self._call
         answer = copy_context().run(call, finish, connection is not None)
         if self.error:
             answer = replace(answer, error=self.note_error(self.error))
-        if answer.reason:
-            return replace(answer, reason=clipped(scrubbed(answer.reason, self.secrets)))
+        if self.progress:
+            answer = replace(answer, progress=self.progress)
+        if answer.reason or answer.code:
+            reason, code = (scrubbed(each, self.secrets) for each in (answer.reason, answer.code))
+            return replace(answer, reason=clipped(reason), code=clipped(code)[:MAX_CODE])
         return answer
 
     def __repr__(self) -> str:
@@ -94,7 +106,11 @@ class Call(Struct, kw_only=True, eq=False):
             self.error = tracebacks.without_secrets(self.error, self.secrets)
         return tracebacks.as_text(self.error)
 
-    def _call_task(self, finish: Finish, rolls_back: bool) -> Answer:
+    def _note_progress(self, progress: tuple[float, float]) -> None:
+        self.progress = progress
+        self.on_progress(progress)
+
+    def _call_task(self, finish: Awaiter, rolls_back: bool) -> Answer:
         assert self.handler.task
         self.task = task = TaskCall(self.handler.task, self.context(), self.arguments)
         with task.requested():
@@ -105,7 +121,7 @@ class Call(Struct, kw_only=True, eq=False):
             task.tell_hooks(answer, not is_exhausted and self.is_tried_again_after(answer))
         return answer
 
-    def _call(self, finish: Finish, rolls_back: bool) -> Answer:
+    def _call(self, finish: Awaiter, rolls_back: bool) -> Answer:
         decimal.setcontext(decimal.getcontext().copy())  # which is changed in place
         outside, awaited, interrupted = sys.exception(), False, ""
         try:
@@ -118,6 +134,8 @@ class Call(Struct, kw_only=True, eq=False):
             said = error
         try:
             answer = self._answer(said)
+        except Unbindable as error:
+            return Answer(Outcome.UNBOUND, str(error))
         except Exception as error:  # from a subclass of an outcome, or a provider's `classify`
             return self._unexpected(error)
         if rolls_back:
@@ -146,14 +164,14 @@ class Call(Struct, kw_only=True, eq=False):
             within, provider = seconds("within", said.within, least=0.01), self.meanings.provider
             # If a reply refuses it, the same key would only be accepted again.
             replays = provider is not None and provider.replays_refusals
-            return Answer(Outcome.ACCEPTED, after=within, new_key=replays)
+            return self._with_data(Answer(Outcome.ACCEPTED, after=within, new_key=replays), said)
         if isinstance(said, Spawn):
             self.spawn = dataclasses.replace(said, results_are_read=self.result_is_read)
             return Answer(Outcome.DONE, value="null")
         if isinstance(said, Unbindable):
             return Answer(Outcome.UNBOUND, str(said))
         if answer := _other_than_done(said):
-            return answer
+            return self._with_data(answer, said)
         if isinstance(said, BaseException):
             return self._listed(said) or self._of_group(said) or self._unexpected(said)
         if isinstance(said, LAZY) and is_generator(self.handler.body):
@@ -163,7 +181,18 @@ class Call(Struct, kw_only=True, eq=False):
         if self.lookup and not isinstance(said, Done):
             kind = type(said).__name__
             return Answer(Outcome.UNKNOWN, f"the reconciler gave a {kind}, not Done or NotDone")
-        return self._done(said.value if isinstance(said, Done) else said)
+        answer = self._done(said.value if isinstance(said, Done) else said)
+        return replace(answer, finishes=True) if isinstance(said, Finish) else answer
+
+    def _with_data(self, answer: Answer, said: object) -> Answer:
+        """Data that cannot be stored does not change the outcome. A round needs its carry."""
+        try:
+            return replace(answer, data=_data_of(said, self.storage))
+        except SagaError as error:
+            if isinstance(said, Again):
+                raise Unbindable(error) from None
+            self.error = error
+            return answer
 
     def _done(self, value: object) -> Answer:
         try:
@@ -188,7 +217,7 @@ class Call(Struct, kw_only=True, eq=False):
             if context.action_key != context.idempotency_key:  # so this is a compensation
                 return Answer(Outcome.DONE, code, "null")
         if answer := _as_listed(self.meanings.providers_own, error):
-            return answer
+            return replace(answer, code=code)
         verdict = provider.classify(error) if provider.classify else None
         if (answer := _other_than_done(verdict)) is None:
             return None
@@ -198,6 +227,8 @@ class Call(Struct, kw_only=True, eq=False):
             answer = replace(answer, reason=type(error).__name__, network_error=never_left(error))
         if provider.reports and provider.reports(error):
             self.error = error
+        if answer.outcome is Outcome.REJECTED:
+            answer = self._with_data(replace(answer, code=answer.code or code), verdict)
         # Unless it was given a reason, the error's type is the more telling one.
         return replace(answer, reason=getattr(verdict, "__dict__", {}).get("reason", answer.reason))
 
@@ -280,11 +311,14 @@ def bound_call(
     """One claim's call in this process. Raises if its arguments cannot be bound."""
     lookup, secrets = not isinstance(claim, Attempt), list[Any]()
     arguments = Arguments(saga, run, input, name, lookup)
+    stored = run.operations[action_of(name)].carry
+    carry = untyped.decode(stored, storage.keyring, secrets) if arguments.contexts else None
     call = Call(
         handler=arguments.handler,
         arguments=arguments.values(storage.keyring, secrets),
         contexts=arguments.contexts,
-        context=partial(context_of, run, name, claim),
+        context=partial(context_of, run, name, claim, carry=carry),
+        storage=storage,
         done=lambda value: saga.done(name, value, storage),
         meanings=arguments.operation.meanings,
         lookup=lookup,
@@ -304,8 +338,12 @@ def _is_tried_again(run: RunState, name: str, answer: Answer) -> bool:
     may_repeat = policy.idempotent or policy.reconciled or policy.atomic
     if answer.outcome is Outcome.REJECTED or (answer.outcome is Outcome.UNKNOWN and not may_repeat):
         return False
-    is_excused = answer.task_retry or (answer.network_error and policy.persistent)
-    return bool(is_excused) or operation.spent - operation.excused < policy.attempts
+    is_excused = (
+        answer.outcome is Outcome.AGAIN
+        or answer.task_retry
+        or (answer.network_error and policy.persistent)
+    )
+    return bool(is_excused) or not is_out_of_attempts(operation, policy)
 
 
 def follows_unknown(run: RunState, name: str, claim: Claim) -> bool:
@@ -314,18 +352,33 @@ def follows_unknown(run: RunState, name: str, claim: Claim) -> bool:
     return operation.is_unfinished or any(each.token != claim.token for each in operation.in_doubt)
 
 
-def stated(outcome: object, done: Callable[[object], Answer]) -> Answer:
-    """An outcome that an operator or a webhook gives. A result that does not fit raises."""
-    answer = done(outcome.value) if isinstance(outcome, Done) else _other_than_done(outcome)
-    if answer is None:
+def stated(outcome: object, done: Callable[[object], Answer], storage: ValueSettings) -> Answer:
+    """An outcome that an operator or a webhook gives. A value that does not fit raises."""
+    if isinstance(outcome, Done):
+        answer = done(outcome.value)
+        answer = replace(answer, finishes=answer.finishes or isinstance(outcome, Finish))
+    elif said := _other_than_done(outcome):
+        answer = replace(said, data=_data_of(outcome, storage))
+    else:
         raise InvalidInput("the outcome must be Done(result), NotDone() or Rejected(reason)")
-    return replace(answer, reason=clipped(answer.reason))
+    return replace(answer, reason=clipped(answer.reason), code=clipped(answer.code)[:MAX_CODE])
+
+
+def _data_of(said: object, storage: ValueSettings) -> str | None:
+    if isinstance(said, Again):
+        return untyped.encode(said.carry, storage, "the carry of Again")
+    if isinstance(said, Accepted | Rejected):
+        return untyped.encode(said.data, storage, f"the data of {type(said).__name__}")
+    return None
 
 
 def _other_than_done(said: object) -> Answer | None:
     match said:
         case Rejected():
-            return Answer(Outcome.REJECTED, str(said.reason))
+            code = said.code.value if isinstance(said.code, Enum) else said.code
+            return Answer(Outcome.REJECTED, str(said.reason), code=str(code or ""))
+        case Again():
+            return Answer(Outcome.AGAIN, after=said.after)
         case TryAgain():
             after = None if said.after is None else retry_after(said.after)
             return Answer(Outcome.TRY_AGAIN, type(said).__name__, after=after)

@@ -9,10 +9,19 @@ from pydantic import BaseModel
 
 from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.core.events import Answer, Outcome
-from sagas.core.plan import COMPENSATE, FlowPlan, Plan, StepPlan, Subscription, step_of
+from sagas.core.plan import (
+    COMPENSATE,
+    VOID,
+    FlowPlan,
+    Plan,
+    StepPlan,
+    Subscription,
+    action_of,
+    step_of,
+)
 from sagas.core.state import State
 from sagas.definition.annotations import check_annotations
-from sagas.definition.blueprint import Blueprint, Placed, reserved_names
+from sagas.definition.blueprint import Blueprint, Placed
 from sagas.definition.codec import ValueSettings
 from sagas.definition.durations import Duration, seconds
 from sagas.definition.fields import Fields, is_model
@@ -61,6 +70,12 @@ class Subscriber(Step[P, R]):
         failure = self.failure.name if self.failure else ""
         return replace(super().plan(name), on=self.on.name, emits=(*self.events,), failure=failure)
 
+    def fallback(self, *_: Any, **__: Any) -> Any:
+        raise DefinitionError(
+            f"{self.name} is a subscriber, which takes no fallback: in a flow, events say what "
+            "comes next, so return one that another subscriber takes"
+        )
+
     def done(self, value: object, storage: ValueSettings, as_json: bool = False) -> Answer:
         if self.failure and isinstance(value, self.failure.model):
             return Answer(Outcome.REJECTED, self.failure.name)
@@ -95,9 +110,11 @@ class Choreography(Blueprint):
         key: str | tuple[str, ...],
         deadline: Duration,
         publish: Sequence[str],
+        labels: Sequence[str],
+        fair_by: str | None,
     ) -> None:
         starts, completes, fails = map(event_fields, events)
-        super().__init__(name, starts.model, key, publish)
+        super().__init__(name, starts.model, key, publish, labels, fair_by)
         if len({starts.name, completes.name, fails.name}) < 3:
             raise DefinitionError(f"{name}: starts, completes and fails must be three events")
         self.terms = FlowPlan(
@@ -142,9 +159,9 @@ class Choreography(Blueprint):
         """`policies` is this flow's plan, once its queues are known."""
         found = []
         for name in self.operations:
-            if not name.endswith(COMPENSATE) and name not in self._retired:
+            if name == action_of(name) and name not in self._retired:
                 step = self.steps[name].plan(name) if name in self.steps else None
-                own = policies.policies.keys() & {name, name + COMPENSATE}
+                own = policies.policies.keys() & {name, name + COMPENSATE, name + VOID}
                 found.append(Subscription(name, step, {n: policies.policy(n) for n in sorted(own)}))
         return found
 
@@ -158,8 +175,8 @@ class Choreography(Blueprint):
     def _check(
         self, label: str, placed: Placed, event: Fields, step: Step[..., Any] | None = None
     ) -> None:
-        known = [*reserved_names(label), *event.fields, *self.input.fields]
-        for handler in placed.handlers():
+        for lookup, handler in enumerate(placed.handlers()):
+            known = [*self.reserved_names(label, bool(lookup)), *event.fields, *self.input.fields]
             for parameter in handler.parameters:
                 if parameter not in known:
                     events = " or ".join(dict.fromkeys((event.name, self.input.name)))

@@ -1,8 +1,10 @@
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING
+from math import isfinite
+from typing import TYPE_CHECKING, Any
 
-from sagas.core.errors import SagaError
+from sagas.core.errors import InvalidInput, SagaError
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -26,9 +28,12 @@ class Context:
     attempt: int
     command_key: str  # new for each attempt: never give it to a provider
     idempotency_key: str  # the same for each attempt: give this one to the provider
-    action_key: str  # the idempotency key of the step's action
+    action_key: str  # the idempotency key of the action, for its compensation or void
     deadline: datetime
     event: Event | None = None  # in a flow, the one that this step was given
+    round: int = 1
+    carry: Any = field(default=None, repr=False)  # from the `Again` of the round before
+    _on_progress: Callable[[tuple[float, float]], object] | None = field(default=None, repr=False)
     _connection: "Connection | None" = field(default=None, repr=False)
 
     @property
@@ -39,3 +44,18 @@ class Context:
                 "ctx.connection exists only in an operation with atomic=True or a barrier"
             )
         return self._connection
+
+    def progress(self, done: float, total: float) -> None:
+        """For `status.steps[name].progress`. It does not block, and may be called at any rate."""
+        try:
+            pair = _number(done), _number(total)
+        except (TypeError, ValueError, OverflowError):
+            raise InvalidInput("ctx.progress takes two finite numbers") from None
+        if self._on_progress:
+            self._on_progress(pair)
+
+
+def _number(value: float) -> float:
+    if not isfinite(value):
+        raise ValueError
+    return float(value)

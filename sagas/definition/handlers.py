@@ -96,11 +96,21 @@ class Handler:
 
     def result_type(self) -> Any:
         """The return annotation without the outcomes, which are not results."""
-        if self._signature.return_annotation is inspect.Signature.empty:
-            return Any
-        kinds = alternatives(self._resolve(self._signature.return_annotation, extras=True))
-        results = [result for kind in kinds for result in _results_in(kind)]
+        results = [result for kind in self._returned() for result in _results_in(kind)]
         return Union[tuple(results)] if results else Any  # noqa: UP007
+
+    def may_return(self, outcome: type) -> bool:
+        """Whether its annotation says so."""
+        return any(_is_a(kind, outcome) for kind in self._returned())
+
+    def succeeds_only_with(self, outcome: type) -> bool:
+        results = [kind for kind in self._returned() if _results_in(kind)]
+        return bool(results) and all(_is_a(kind, outcome) for kind in results)
+
+    def _returned(self) -> tuple[Any, ...]:
+        if self._signature.return_annotation is inspect.Signature.empty:
+            return ()
+        return alternatives(self._resolve(self._signature.return_annotation, extras=True))
 
     def _resolve(self, annotation: object, extras: bool) -> Any:
         # One at a time: annotations that the engine does not read need not exist at run time.
@@ -125,12 +135,17 @@ def is_generator(function: object) -> bool:
     return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
-def _results_in(kind: Any) -> list[Any]:
+def _is_a(kind: Any, classes: type | tuple[type, ...]) -> bool:
     origin = get_origin(kind) or kind
-    if kind in (NoReturn, Never) or (isinstance(origin, type) and issubclass(origin, NOT_RESULTS)):
+    return isinstance(origin, type) and issubclass(origin, classes)
+
+
+def _results_in(kind: Any) -> list[Any]:
+    if kind in (NoReturn, Never) or _is_a(kind, NOT_RESULTS):
         return []
-    if not (isinstance(origin, type) and issubclass(origin, Done)):
+    if not _is_a(kind, Done):
         return [kind]
+    origin = get_origin(kind) or kind
     bases = [kind, *getattr(origin, "__orig_bases__", ())]
     return [next((get_args(each)[0] for each in bases if get_args(each)), Any)]
 

@@ -42,6 +42,8 @@ class ValidInput:
     stored: str
     generated: list[str]  # paths of what a default_factory made, and might make otherwise
     locks: tuple[str, ...] = ()
+    labels: tuple[tuple[str, str], ...] = ()
+    tenant: int = 0
 
 
 class InputModel(Fields):

@@ -2,6 +2,7 @@
 
 A model lists the fields that its caller did not set under UNSET. Anything else that needs a word,
 such as a time zone or the member of a union, is wrapped: `{AS: word, VALUE: its JSON}`.
+So is a fallback's result, which stands for its step's and has a type of its own.
 """
 
 import json
@@ -13,6 +14,8 @@ from pydantic_core import to_json
 UNSET = "$sagas.unset"
 AS = "$sagas.as"
 VALUE = "$sagas.value"
+_FALLBACK = f'{{"{AS}":"fallback '
+_ITS_VALUE = f'","{VALUE}":'
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
@@ -44,3 +47,19 @@ def unmarked(data: Any) -> Any:
 def only_item(data: Any, index: int) -> Any:
     """A stored list, with that item alone."""
     return data | {VALUE: only_item(data[VALUE], index)} if is_wrapped(data) else [data[index]]
+
+
+def by_fallback(name: str, stored: str) -> str:
+    return f"{_FALLBACK}{name}{_ITS_VALUE}{stored}}}"
+
+
+def fallback_of(stored: str) -> tuple[str | None, str]:
+    """The fallback whose result this is, if any, and the result without that mark."""
+    if not stored.startswith(_FALLBACK):
+        return None, stored
+    name, _, value = stored[len(_FALLBACK) : -1].partition(_ITS_VALUE)
+    return name, value
+
+
+def without_fallback(data: Any) -> Any:
+    return data[VALUE] if is_wrapped(data) and data[AS].startswith("fallback ") else data

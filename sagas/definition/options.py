@@ -14,13 +14,14 @@ from sagas.definition.exceptions import is_too_wide, narrower_than
 from sagas.definition.names import checked_remote_name, suggestion
 from sagas.definition.providers import Provider
 
-Role = Literal["action", "compensation", "hook", "subscriber", "participant"]
+Role = Literal["action", "fallback", "compensation", "hook", "subscriber", "participant"]
 ExceptionTypes = type[Exception] | Sequence[type[Exception]]
 
 HOUR = 3600
 MAX_DELAY = 300
 MAX_LIMIT = 100_000  # each attempt that counts against a limit is a row to count
 MAX_ATTEMPTS = 1000  # each is a few lines of history
+MAX_ROUNDS = 100_000
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,16 @@ class EachOptions(PlaceOptions, total=False):
     concurrency: int
 
 
-class StepOptions(OperationOptions, PlaceOptions, total=False):
+class ActionOptions(OperationOptions, total=False):
     name: str
+    rounds: int
+
+
+class FallbackOptions(ActionOptions, total=False):
+    was: str | Sequence[str]
+
+
+class StepOptions(ActionOptions, PlaceOptions, total=False):
     pivot: bool
     best_effort: bool
 
@@ -95,8 +104,7 @@ class SignalOptions(TypedDict, total=False):
     was: str | Sequence[str] | None
 
 
-class SubscriberOptions(OperationOptions, total=False):
-    name: str
+class SubscriberOptions(ActionOptions, total=False):
     best_effort: bool
     failure: type[BaseModel]
 
@@ -105,6 +113,7 @@ _ALLOWED = {
     "subscriber": get_type_hints(SubscriberOptions),
     "participant": get_type_hints(MeaningOptions),
     "action": get_type_hints(EachStepOptions),
+    "fallback": get_type_hints(FallbackOptions),
     "compensation": get_type_hints(OperationOptions),
     "hook": get_type_hints(HookOptions),
 }
@@ -117,6 +126,8 @@ def check_names(role: Role, options: Mapping[str, Any]) -> None:
             "with name=, or keep the old subscriber under @flow.retire"
         )
     for name, value in options.items():
+        if role == "fallback" and name in _ALLOWED["action"].keys() - _ALLOWED[role].keys():
+            raise DefinitionError(f"a fallback stands in its step's place, so {name} goes there")
         if name not in _ALLOWED[role]:
             raise DefinitionError(f"unknown option {name!r}. {suggestion(name, _ALLOWED[role])}")
         if _ALLOWED[role][name] is bool and not isinstance(value, bool):
@@ -161,6 +172,7 @@ def policy_from(role: Role, options: Mapping[str, Any]) -> Policy:
         if "max_in_flight" in options
         else 0,
         rate=_rate(options["rate_limit"]) if "rate_limit" in options else None,
+        rounds=whole_number("rounds", options["rounds"], MAX_ROUNDS) if "rounds" in options else 0,
     )
 
 

@@ -1,10 +1,10 @@
 """A saga as defined: its steps in order, and where each handler's arguments come from."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import GenericAlias
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Union, Unpack, overload
 
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
@@ -13,9 +13,10 @@ from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.core.plan import COMPENSATE, HOOK, PREPARE, Plan, StepPlan, step_of
 from sagas.core.state import State
 from sagas.definition.annotations import check_annotations
-from sagas.definition.blueprint import Blueprint, Placed, reserved_names
+from sagas.definition.blueprint import Blueprint, Placed
 from sagas.definition.celery_tasks import CeleryTask, is_task
 from sagas.definition.codec import ValueSettings
+from sagas.definition.durations import Duration, seconds
 from sagas.definition.inputs import ValidInput
 from sagas.definition.locknames import LockNames
 from sagas.definition.names import checked_name, importing_module, suggestion
@@ -34,6 +35,7 @@ from sagas.definition.steps import (
     Bind,
     EachStep,
     EachStepDecorator,
+    Fallback,
     P,
     R,
     Step,
@@ -54,8 +56,13 @@ class Orchestration(Blueprint):
         key: str | tuple[str, ...],
         publish: Sequence[str],
         locks: Sequence[str],
+        deadline: Duration | None,
+        labels: Sequence[str],
+        fair_by: str | None,
     ) -> None:
-        super().__init__(name, input, key, publish)
+        super().__init__(name, input, key, publish, labels, fair_by)
+        self._deadline = None if deadline is None else seconds("deadline", deadline, least=0.01)
+        self._retired_fallbacks: set[Step[..., Any]] = set()
         self._locks = LockNames(name, locks, self.input)
         self._plans: dict[str, StepPlan] = {}  # in order, without the retired ones
         self._shapes: dict[str, Mapping[str, Any]] = {}
@@ -129,7 +136,11 @@ class Orchestration(Blueprint):
         **shape: Any,
     ) -> AnyStep:
         """Keeps a step's handlers for runs in flight. New runs do not have it."""
-        self._place(step, name, bind or {}, shape, retired=True)
+        if isinstance(step, Fallback):
+            self._check_open()
+            self._retired_fallbacks.add(step)
+        else:
+            self._place(step, name, bind or {}, shape, retired=True)
         return step
 
     @overload
@@ -154,8 +165,17 @@ class Orchestration(Blueprint):
         for name, step in self.steps.items():
             if isinstance(step, ChildStep):
                 policies[name + COMPENSATE] = policies[name]
-        steps = tuple(self._plans.values())
-        plan = Plan(self.name, steps, policies, self._published(), aliases=dict(self.aliases))
+        steps = tuple(
+            replace(each, fallbacks=self._fallbacks_of(name)) for name, each in self._plans.items()
+        )
+        plan = Plan(
+            self.name,
+            steps,
+            policies,
+            self._published(),
+            aliases=dict(self.aliases),
+            deadline=self._deadline,
+        )
         named = {
             placed.source(parameter)
             for name, placed in self.operations.items()
@@ -178,7 +198,7 @@ class Orchestration(Blueprint):
         """A step or item that was skipped or did not succeed is stored as null."""
         if stored == "null":
             return None
-        if name == step_of(name) and "each" in self._shapes[name]:
+        if name == step_of(name) and "each" in self._shapes.get(name, ()):
             items = (to_json(each).decode() for each in from_json(stored))
             return [self.restore(f"{name}[0]", each, emits, keyring, seen) for each in items]
         return super().restore(name, stored, emits, keyring, seen)
@@ -208,6 +228,8 @@ class Orchestration(Blueprint):
         if is_task(step):
             own = {option: shape.pop(option) for option in shape.keys() - SHAPE_OPTIONS}
             step = Step(step, own | ({} if name is None else {"name": name}))
+        if isinstance(step, Fallback):
+            raise DefinitionError(f"{step.name} is a fallback, and is added with its step")
         if not isinstance(step, Step):
             raise DefinitionError(f"{step!r} is not a step; decorate it with @sagas.step")
         name = checked_name("step", step.name if name is None else name)
@@ -237,23 +259,58 @@ class Orchestration(Blueprint):
         def check(label: str, part: Placed) -> None:
             # A retired step runs on plans that are no longer in the code, so it is bound late.
             if not retired:
-                undone = step if label.endswith(COMPENSATE) else None
+                undone = self.steps[step_of(label)] if label.endswith(COMPENSATE) else None
                 self._check_parameters(label, part, place, self._ancestors.get(name), undone=undone)
 
         if preparation:
             check(name, Placed(preparation, bind))
         # Stored runs are never rewritten, so the step also stays under each old name.
+        self._keep(step, name, bind, check, shape.get("each"), old_names)
         for each in (name, *old_names):
-            self._keep(step, each, bind, check, shape.get("each"))
             if preparation:
                 self.operations[each + PREPARE] = Placed(preparation, bind)
             self._shapes[each] = shape
-        self.aliases |= dict.fromkeys(old_names, name)
         if not retired:
             self._plans[name], self._places[name] = plan, place
             self._pivot = name if step.pivot else self._pivot
             self._fanned_fields |= self.input.fields & set(shape.get("each", {}).values())
         return step
+
+    def _with_fallbacks(
+        self, step: Step[..., Any], name: str, old_names: Sequence[str]
+    ) -> Iterator[tuple[Step[..., Any], str, Sequence[str]]]:
+        yield step, name, old_names
+        taken = [name, *old_names]
+        for fallback in list(step.alternatives())[1:]:
+            was = fallback.shape.get("was") or ()
+            own = [fallback.name, *([was] if isinstance(was, str) else was)]
+            names = [_fallback_name(step, name, each) for each in own]
+            names += (f"{old}-{each}" for old in old_names for each in own)
+            names += own if step.name in old_names else ()
+            for each in (names := list(dict.fromkeys(names))):
+                if (
+                    checked_name("fallback", each) in taken
+                    or self.steps.get(each, fallback) is not fallback
+                ):
+                    raise DefinitionError(
+                        f"{self.name} already has a step {each!r}; give the fallback another name="
+                    )
+            taken += names
+            yield fallback, names[0], names[1:]
+
+    def _fallbacks_of(self, name: str) -> tuple[str, ...]:
+        step, *fallbacks = self.steps[name].alternatives()
+        active = (each for each in fallbacks if each not in self._retired_fallbacks)
+        return tuple(_fallback_name(step, name, each.name) for each in active)
+
+    def _may_be_skipped(self, name: str) -> bool:
+        """By the `Finish` of a step that it does not come before."""
+        return any(
+            other != name
+            and name not in self._ancestors.get(other, list(self._plans)[: self._places[other]])
+            for other in self._plans
+            if any(each.may_finish for each in self.steps[other].alternatives())
+        )
 
     def _old_names(self, name: str, was: object) -> list[str]:
         listed = was if isinstance(was, list | tuple) else [was]
@@ -310,7 +367,8 @@ class Orchestration(Blueprint):
             raise DefinitionError("concurrency goes with each=; across runs, see max_in_flight")
         if each and (step.pivot or isinstance(step, Signal)):
             raise DefinitionError("a pivot or a signal cannot have each=")
-        operations = filter(None, (step, step.compensation))
+        parts = ((e, e.compensation, e.void_operation) for e in step.alternatives())
+        operations = (each for own in parts for each in own if each)
         taken = {p for op in operations for h in Placed(op).handlers() for p in h.parameters}
         check_binds("bind", bind, taken)
         check_binds("each", each, taken)
@@ -354,8 +412,8 @@ class Orchestration(Blueprint):
         all_done: bool = True,
         undone: Step[..., Any] | None = None,
     ) -> None:
-        reserved = reserved_names(label)
-        for handler in placed.handlers():
+        for lookup, handler in enumerate(placed.handlers()):
+            reserved = self.reserved_names(label, bool(lookup))
             for parameter in handler.parameters:
                 source = placed.source(parameter)
                 where = f"{self.name}.{label}: {handler.name} names {source!r}"
@@ -386,6 +444,7 @@ class Orchestration(Blueprint):
                         self.steps[source].best_effort
                         or "when" in self._shapes[source]
                         or not all_done
+                        or (label.startswith(HOOK) and self._may_be_skipped(source))
                     ):
                         raise DefinitionError(
                             f"{where}, a result that may be missing; annotate it to accept None"
@@ -399,7 +458,7 @@ class Orchestration(Blueprint):
             return self.input.annotation(source)
         if source not in self._places:
             return Any
-        kind = self.steps[source].result_type
+        kind: Any = Union[tuple(each.result_type for each in self.steps[source].alternatives())]  # noqa: UP007
         return GenericAlias(list, kind) if "each" in self._shapes[source] else kind
 
     def _check_open(self) -> None:
@@ -410,3 +469,8 @@ class Orchestration(Blueprint):
                 "import order must not change a plan. Declare the step with @sagas.step and add "
                 "it there"
             )
+
+
+def _fallback_name(step: Step[..., Any], placed_as: str, name: str) -> str:
+    """A step that is added twice, under other names, has its fallbacks twice."""
+    return name if placed_as == step.name else f"{placed_as}-{name}"

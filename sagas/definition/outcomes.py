@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Generic, TypeAlias, TypeVar, overload
+from typing import Any, Generic, TypeAlias, TypeVar, overload
 
 from sagas.core.errors import DefinitionError
 from sagas.definition.durations import Duration, seconds
@@ -24,6 +24,17 @@ class Done(Generic[T_co]):
         object.__setattr__(self, "value", value)
 
 
+class Finish(Done[T_co]):
+    """Done, with this result, and the run completes: the steps not yet begun are skipped."""
+
+    @overload
+    def __init__(self: "Finish[None]") -> None: ...
+    @overload
+    def __init__(self, value: T_co) -> None: ...
+    def __init__(self, value: Any = None) -> None:
+        super().__init__(value)
+
+
 @dataclass(frozen=True)
 class NotDone:
     """There is no effect. With `new_key`, the next attempt has one, once none is in doubt."""
@@ -35,14 +46,28 @@ class NotDone:
 
 
 class Rejected(Exception):
-    """No effect, and final. The reason is stored with the run, and never logged."""
+    """No effect, and final. All of it is stored with the run as its `failure`, and never logged."""
 
     reason = "rejected"
+    code = ""
+    data: Any = None
 
-    def __init__(self, reason: object = None) -> None:
+    def __init__(self, reason: object = None, *, code: str | None = None, data: Any = None) -> None:
+        if code is not None:
+            self.code = code
+        if data is not None:
+            self.data = data
         if reason is not None:
             self.reason = str(reason)
         super().__init__(self.reason)
+
+
+class Again(Exception):
+    """This round left nothing to undo. The next begins `after` that time, and has `ctx.carry`."""
+
+    def __init__(self, after: Duration = 0, carry: Any = None) -> None:
+        self.after, self.carry = seconds("Again(after=)", after), carry
+        super().__init__(self.after)
 
 
 class TryAgain(Exception):
@@ -76,18 +101,24 @@ class Unknown(Exception):
 
 
 class Accepted:
-    """The provider has the request, and its answer will come through `sagas.reply`."""
+    """The provider has the request, and its answer will come through `sagas.reply`.
 
-    def __init__(self, within: Duration) -> None:
+    The application finds `data` in `status.steps[name].data`.
+    """
+
+    data: Any = None
+
+    def __init__(self, within: Duration, data: Any = None) -> None:
+        self.data = data
         self.within: Duration = seconds("within", within, least=0.01)
 
     def __repr__(self) -> str:
         return f"Accepted(within={self.within})"
 
 
-NotAResult = Accepted | Rejected | TryAgain | Unknown | NotDone
+NotAResult = Accepted | Again | Rejected | TryAgain | Unknown | NotDone
 Returned: TypeAlias = "T_co | Done[T_co] | NotAResult"
-NOT_RESULTS = (Accepted, Rejected, TryAgain, Unknown, NotDone)
+NOT_RESULTS = (Accepted, Again, Rejected, TryAgain, Unknown, NotDone)
 
 
 class Unbindable(Exception):

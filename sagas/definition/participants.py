@@ -1,17 +1,22 @@
 """A handler that another service's saga commands."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
 
 from sagas.core.errors import InvalidInput
 from sagas.core.events import Answer, Outcome
+from sagas.core.state import Failure
+from sagas.definition import data as untyped
 from sagas.definition.calls import Call
 from sagas.definition.codec import Codec, ValueSettings
 from sagas.definition.context import Context
 from sagas.definition.handlers import Handler
 from sagas.definition.names import checked_remote_name
+from sagas.definition.secrets import Keyring
 from sagas.definition.steps import Operation
 
 
@@ -35,7 +40,8 @@ class Participant:
     def call(
         self,
         data: Mapping[str, Any],
-        context: Context,
+        context: Callable[..., Context],
+        carry: str | None,
         lookup: bool,
         follows_unknown: bool,
         storage: ValueSettings,
@@ -44,16 +50,15 @@ class Participant:
         arguments, secrets = {}, list[Any]()
         for name, codec in self._parameters.items():
             if name in data:
-                arguments[name] = codec.decode(
-                    to_json(data[name]).decode(), storage.keyring, secrets
-                )
+                arguments[name] = _argument(codec, data[name], storage.keyring, secrets)
             elif not self.handler.has_default(name):
                 raise InvalidInput(f"{self.name} takes {name!r}, which its stub does not name")
         return Call(
             handler=self.handler,
             arguments=arguments,
             contexts=["ctx"] if "ctx" in self.handler.parameters else [],
-            context=lambda: context,
+            context=partial(context, carry=untyped.decode(carry, storage.keyring, secrets)),
+            storage=storage,
             done=lambda value: sendable(self._result, value, storage),
             meanings=self._meanings,
             lookup=lookup,
@@ -61,6 +66,14 @@ class Participant:
             secrets=secrets,
             returns_secrets=self._result.holds_secrets,
         )
+
+
+def _argument(codec: Codec, given: Any, keyring: Keyring, secrets: list[Any]) -> Any:
+    value = codec.decode(to_json(given).decode(), keyring, secrets)
+    if isinstance(value, Failure):  # whose data has no annotation to be read by
+        data = untyped.decode(to_json(given["data"]).decode(), keyring, secrets)
+        return replace(value, data=data)
+    return value
 
 
 def sendable(codec: Codec, value: object, storage: ValueSettings) -> Answer:

@@ -52,7 +52,10 @@ class Keyring:
 
     def rotated(self, stored: str) -> str:
         """Under the newest key."""
-        return ascii_json(self.pass_on(from_json(stored), self))
+        return self.resealed(stored, self)
+
+    def resealed(self, stored: str, recipient: "Keyring") -> str:
+        return ascii_json(self.pass_on(from_json(stored), recipient))
 
     def pass_on(self, data: Any, recipient: "Keyring") -> Any:
         return recipient.seal(self.unseal(data))

@@ -1,6 +1,6 @@
 """Steps and their operations, which belong to no saga until one adds them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any, ClassVar, Generic, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
@@ -16,10 +16,12 @@ from sagas.definition.names import checked_remote_name, importing_module, sugges
 from sagas.definition.options import (
     EachOptions,
     EachStepOptions,
+    FallbackOptions,
     OperationOptions,
     Role,
     StepOptions,
 )
+from sagas.definition.outcomes import Again, Finish
 from sagas.definition.providers import Meanings, Provider
 from sagas.definition.secrets import Keyring
 
@@ -61,12 +63,15 @@ class Operation(Generic[P, R_co]):
                     self._check_has_the_key(options)
                 options = {**defaults, **options}
             self.policy = checks.policy_from(role, options)
+            self._check_outcomes(role)
             self.meanings = Meanings(
                 checks.exception_meanings(options), self.provider, providers_own
             )
         except DefinitionError as error:
             raise DefinitionError(f"{self.handler.name}: {error}") from None
-        self.bind: Mapping[str, str] = {}  # of a compensation's own parameters
+        self.bind: Mapping[
+            str, str
+        ] = {}  # of the own parameters of a compensation, void or fallback
         self.reconciler: Handler | None = None
         # Sagas that hold this operation check what is attached to it later.
         self.watchers: list[Callable[[], None]] = []
@@ -102,7 +107,7 @@ class Operation(Generic[P, R_co]):
                 "take to finish a request and show it"
             )
         self.policy = replace(self.policy, remote_lookup=remote and checked_remote_name(remote))
-        self._attach("reconciler", Handler(function))
+        self._attach("reconciler", "reconciler", Handler(function))
         return function
 
     def stands_for(self, given: object) -> bool:
@@ -114,6 +119,20 @@ class Operation(Generic[P, R_co]):
     def effective_policy(self) -> Policy:
         settle = self.policy.settle + (self._lookup_lag if self.reconciler else 0)
         return replace(self.policy, settle=settle, reconciled=self.reconciler is not None)
+
+    def _check_outcomes(self, role: Role) -> None:
+        if role == "participant":  # its stub has the options
+            return
+        is_action = role in ("action", "fallback", "subscriber")
+        try:
+            again, finish = map(self.handler.may_return, (Again, Finish))
+        except DefinitionError:  # only a step's annotation must be readable
+            return
+        if again and not self.policy.rounds:
+            need = "give it rounds=" if is_action else "only a step has rounds; raise TryAgain"
+            raise DefinitionError(f"it may return Again: {need}")
+        if finish and role not in ("action", "fallback"):
+            raise DefinitionError("it may return Finish, which only a step of a saga can")
 
     def _check_has_the_key(self, options: Mapping[str, Any]) -> None:
         """A provider's promise holds only for a request that carries the key."""
@@ -129,13 +148,13 @@ class Operation(Generic[P, R_co]):
                 "makes its own key, state idempotent=True"
             )
 
-    def _attach(self, slot: str, part: object) -> None:
+    def _attach(self, slot: str, kind: str, part: object) -> None:
         name = self.handler.name
         if getattr(self, slot) is not None:
-            raise DefinitionError(f"{name} already has a {slot}")
+            raise DefinitionError(f"{name} already has a {kind}")
         if importing_module() != self.module:
             raise DefinitionError(
-                f"the {slot} of {name} belongs in its module, {self.module}: import order must "
+                f"the {kind} of {name} belongs in its module, {self.module}: import order must "
                 "not change a plan"
             )
         setattr(self, slot, part)
@@ -163,9 +182,19 @@ class Step(Operation[P, R_co]):
         self.best_effort: bool = options.get("best_effort", False)
         self.shape = {name: options[name] for name in options.keys() & SHAPE_OPTIONS}
         self.compensation: Operation[..., Any] | None = None
+        self.void_operation: Operation[..., Any] | None = None
+        self.next_alternative: Fallback[..., Any] | None = None
         self.result_type = self.handler.result_type()
         self.codec = Codec(self.result_type, f"the result of {self.handler.name}")
         self.returns_secrets = self.codec.holds_secrets
+        self.may_finish = self.handler.may_return(Finish)
+        self._always_finishes = self.handler.succeeds_only_with(Finish)
+
+    def alternatives(self) -> Iterator["Step[..., Any]"]:
+        """Itself, and then its fallbacks."""
+        yield self
+        if self.next_alternative:
+            yield from self.next_alternative.alternatives()
 
     @property
     def codecs(self) -> list[Codec]:
@@ -177,7 +206,8 @@ class Step(Operation[P, R_co]):
 
     def done(self, value: object, storage: ValueSettings, as_json: bool = False) -> Answer:
         stored = self.codec.encode(self.codec.validate(value, storage, as_json), storage)
-        return Answer(Outcome.DONE, value=stored)
+        # So that its reconciler's `Done`, or an operator's, means what its handler's would.
+        return Answer(Outcome.DONE, value=stored, finishes=self._always_finishes)
 
     def restore(
         self, stored: str, emits: str, keyring: Keyring, seen: list[Any] | None = None
@@ -200,22 +230,78 @@ class Step(Operation[P, R_co]):
         self, function: Any = None, /, *, bind: Bind = None, **options: Unpack[OperationOptions]
     ) -> Any:
         """Declares how to undo this step. It inherits only the queue, unless it is a task."""
+        declare = partial(self._declare_undoing, "compensation", bind or {}, options)
+        return declare if function is None else declare(function)
 
-        def declare(function: Callable[Q, S]) -> Operation[Q, S]:
-            if self.policy.remote and not options.keys() & {"remote", "queue"}:
-                # Or a stub's empty body would pass for the compensation.
+    @overload
+    def void(
+        self, function: Callable[Q, S], /, *, bind: Bind = None, **options: Unpack[OperationOptions]
+    ) -> Operation[Q, S]: ...
+    @overload
+    def void(
+        self, /, *, bind: Bind = None, **options: Unpack[OperationOptions]
+    ) -> CompensationDecorator: ...
+    def void(
+        self, function: Any = None, /, *, bind: Bind = None, **options: Unpack[OperationOptions]
+    ) -> Any:
+        """Declares how to withdraw what was `Accepted`. It raises `Rejected` if it is too late."""
+        if self.policy.atomic or not self.is_users:
+            raise DefinitionError(f"{self.name} never returns Accepted, so it has nothing to void")
+        declare = partial(self._declare_undoing, "void", bind or {}, options)
+        return declare if function is None else declare(function)
+
+    @overload
+    def fallback(
+        self, function: Callable[Q, S], /, *, bind: Bind = None, **options: Unpack[FallbackOptions]
+    ) -> "Step[Q, S]": ...
+    @overload
+    def fallback(
+        self, /, *, bind: Bind = None, **options: Unpack[FallbackOptions]
+    ) -> "StepDecorator": ...
+    def fallback(
+        self, function: Any = None, /, *, bind: Bind = None, **options: Unpack[FallbackOptions]
+    ) -> Any:
+        """Declares what runs once this step is known not done, and gives its result instead."""
+
+        def declare(function: Callable[Q, S]) -> Step[Q, S]:
+            if isinstance(function, Step):
                 raise DefinitionError(
-                    f"{self.name} is remote, so its compensation must name a command with remote=, "
-                    "or a queue= on which to run here"
+                    f"{function.name} is a step already; give @{self.name}.fallback a function or "
+                    "a task"
                 )
-            inherited = {} if is_task(function) else {"queue": self.policy.queue or None}
-            compensation = Operation(function, "compensation", {**inherited, **options})
-            compensation.watchers, compensation.bind = self.watchers, bind or {}
-            check_binds("bind", compensation.bind, compensation.handler.parameters)
-            self._attach("compensation", compensation)
-            return compensation
+            inherited = {} if self.policy.remote else self._inherited(function)
+            step = Fallback(function, {**inherited, **options})
+            self._adopt("next_alternative", "fallback", step, bind or {})
+            return step
 
         return declare if function is None else declare(function)
+
+    def _declare_undoing(
+        self, kind: str, bind: Mapping[str, str], options: Mapping[str, Any], function: Any
+    ) -> Operation[..., Any]:
+        if self.policy.remote and not options.keys() & {"remote", "queue"}:
+            # Or a stub's empty body would pass for the compensation.
+            raise DefinitionError(
+                f"{self.name} is remote, so its {kind} must name a command with remote=, "
+                "or a queue= on which to run here"
+            )
+        operation = Operation(function, "compensation", {**self._inherited(function), **options})
+        self._adopt("void_operation" if kind == "void" else kind, kind, operation, bind)
+        return operation
+
+    def _inherited(self, function: object) -> dict[str, Any]:
+        return {} if is_task(function) else {"queue": self.policy.queue or None}
+
+    def _adopt(
+        self, slot: str, kind: str, operation: Operation[..., Any], bind: Mapping[str, str]
+    ) -> None:
+        operation.watchers, operation.bind = self.watchers, bind
+        check_binds("bind", bind, operation.handler.parameters)
+        self._attach(slot, kind, operation)
+
+
+class Fallback(Step[P, R_co]):
+    role = "fallback"
 
 
 def check_binds(option: str, given: Mapping[str, str], parameters: Collection[str]) -> None:

@@ -16,7 +16,7 @@ from sagas.definition.arguments import event_data
 from sagas.definition.blueprint import Blueprint, Placed
 from sagas.definition.calls import describe
 from sagas.definition.equality import parts
-from sagas.definition.marks import UNSET, unwrapped
+from sagas.definition.marks import UNSET, fallback_of, unwrapped
 from sagas.definition.secrets import Keyring
 from sagas.definition.waits import ChildStep
 
@@ -59,7 +59,7 @@ class StoredValues:
             done = run.operations.get(instance + operation[len(step) :])
             return done is not None and done.phase is Phase.DONE
 
-        if source == "ctx":
+        if source != "result" and source in saga.reserved_names(operation, lookup=True):
             return
         if source == "result" and operation.endswith(COMPENSATE):
             yield from self._results(saga, run, step, is_over)
@@ -100,12 +100,15 @@ class StoredValues:
         if code is None:
             return
         what = f"the result of {saga.current_name(step)}"
+        for name in planned.fallbacks if (planned := run.plan.action(own)) else ():
+            yield from self._results(saga, run, saga.known_name(name, run.plan))
         for each in filter(None, (*_instances(run, own), run.operations.get(KEPT + own))):
             if is_over(each.name):
                 continue
-            if each.phase is Phase.DONE and each.result not in (None, "null"):
-                read = partial(code.restore, each.result, each.emits, self._keyring)
-                yield what, partial(_read_whole, read, from_json(each.result or ""))
+            if each.phase is Phase.DONE and each.result and each.result != "null":
+                stored = fallback_of(each.result)[1]
+                read = partial(code.restore, stored, each.emits, self._keyring)
+                yield what, partial(_read_whole, read, from_json(stored))
             elif each.phase is Phase.DONE and each.attempts and each.result and code.is_users:
                 if not run.plan.flow:  # it returned None, under a type that allowed that
                     yield what, partial(code.restore, each.result, each.emits, self._keyring)

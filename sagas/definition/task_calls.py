@@ -99,7 +99,7 @@ class TaskCall:
     def tell_hooks(self, answer: Answer, is_tried_again: bool) -> None:
         """As in Celery, `on_failure` is for the last attempt only."""
         task, said, request = self._task, self.said, self._request
-        if answer.outcome in EFFECTS:
+        if answer.outcome in (*EFFECTS, Outcome.AGAIN):
             _notify(task.on_success, said, *request)
             _notify(task.after_return, states.SUCCESS, said, *request, None)
             return

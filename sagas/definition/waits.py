@@ -82,10 +82,11 @@ class ChildStep(Step[..., dict[str, Any]]):
     def restore(
         self, stored: str, emits: str, keyring: Keyring, seen: list[Any] | None = None
     ) -> Any:
+        saga = self.saga
         return {
-            name: self.saga.restore(name, to_json(value).decode(), "", keyring, seen)
-            for name, value in self.as_json(from_json(stored)).items()
-            if name in self.saga.steps
+            saga.current_name(name): saga.restore(name, to_json(value).decode(), "", keyring, seen)
+            for name, value in from_json(stored).items()
+            if name in saga.steps
         }
 
     def as_json(self, data: Any) -> Any:
@@ -93,7 +94,9 @@ class ChildStep(Step[..., dict[str, Any]]):
         saga = self.saga
         return {saga.current_name(name): saga.as_json(name, value) for name, value in data.items()}
 
-    def _attach(self, slot: str, part: object) -> None:
+    def _attach(self, slot: str, kind: str, part: object) -> None:
+        if kind == "fallback":
+            return super()._attach(slot, kind, part)
         raise DefinitionError(f"{self.name} is a saga, whose own compensations undo it")
 
 

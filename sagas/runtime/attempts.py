@@ -68,6 +68,7 @@ def perform(engine: Engine, job: Job, commit: CommitWith) -> tuple[Answer, list[
         return refusal, []
     run, call, framework, committed = job.run, job.call, framework_of(engine), list[Committed]()
     assert call
+    call.on_progress = partial(engine.heartbeat().note_progress, job.claim.token)
     span = tracing.attempt(
         job.task, headers.stored_in(run), run.id, job.operation, job.claim.number
     )

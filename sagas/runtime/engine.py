@@ -16,7 +16,7 @@ from sagas.core.cached import cached_property
 from sagas.core.decide import decide, held
 from sagas.core.errors import ConfigurationError, NotFound, Refused
 from sagas.core.events import ClaimRequested, Effects, Event, Offer
-from sagas.core.plan import COMPENSATE, Plan, Policy
+from sagas.core.plan import Plan, Policy, action_of
 from sagas.core.state import Record, RunState
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.celery_tasks import ExistingTask
@@ -171,7 +171,7 @@ class Engine:
                 for lookup, handler in enumerate(
                     placed.handlers() if placed.operation.is_task else ()
                 ):
-                    policy, urgent = plan.policies[name], bool(lookup) or name.endswith(COMPENSATE)
+                    policy, urgent = plan.policies[name], bool(lookup) or name != action_of(name)
                     info = TaskInfo(
                         saga.name, policy, bool(lookup), urgent, handler.is_async, handler.task
                     )

@@ -18,6 +18,7 @@ from sagas.core import keys
 from sagas.core.decide import held
 from sagas.core.events import Answer, ClaimRequested, Offer, Outcome
 from sagas.core.state import Attempt
+from sagas.definition.calls import TASK_FAILED
 from sagas.runtime import attempts
 from sagas.runtime.attempts import Job
 from sagas.runtime.committer import Committer
@@ -37,7 +38,6 @@ BYTES_PER_SECOND = 200e6  # of results that are stored, so that large ones make 
 TOO_LONG = 0.25  # then what a round has not begun is handed back
 POLL_SECONDS = 0.05  # between looks for work that no wake-up has told of
 MAX_JOURNALED = 4096  # a longer result is not worth writing twice
-_TASK_FAILED = Answer(Outcome.UNKNOWN, "its task failed")
 _NOT_BEGUN = Answer(Outcome.HANDED_BACK)
 
 
@@ -208,8 +208,7 @@ class Executor:
         """A run with many items would keep the slot for its whole turn."""
         if self._slot.concurrency == 1 and not job.run.unwinding:
             with suppress(*UNAVAILABLE):
-                queue, saga = self._queue_of(job), job.run.plan.saga
-                return self._scheduler.others_wait(queue, saga, self._slot.takes)
+                return self._scheduler.others_wait(self._queue_of(job), job.run, self._slot.takes)
         return False
 
     def _has_more(self) -> bool:
@@ -332,7 +331,7 @@ class Executor:
 
         began = self._timer()
         self._slot.as_task(job, body)
-        answer, following = found[0] if found else (_TASK_FAILED, None)
+        answer, following = found[0] if found else (TASK_FAILED, None)
         storing = len(answer.value or "") / BYTES_PER_SECOND
         self._scheduler.note_duration(job.task, self._timer() - began + storing)
         if self._journal.in_use and following is None and len(answer.value or "") < MAX_JOURNALED:
@@ -371,5 +370,5 @@ class Executor:
 
 
 def _may_stop_its_run(answer: Answer) -> bool:
-    is_stored = answer.outcome is Outcome.DONE and answer.value is not None
+    is_stored = answer.outcome is Outcome.DONE and answer.value is not None and not answer.finishes
     return not (is_stored or answer.outcome is Outcome.ACCEPTED)

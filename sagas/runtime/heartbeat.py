@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from secrets import randbits, token_hex
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 from time import monotonic
 
 from sagas.core import keys
@@ -20,7 +20,8 @@ from sagas.store.leases import Capabilities
 from sagas.store.store import Store
 
 RENEWALS_PER_LEASE = 5
-_OUTCOMES = {"done", "rejected", "try_again", "unknown", "accepted", "revoked"}
+PROGRESS_EVERY = 0.25  # seconds, at the least, between renewals that tell of progress
+_OUTCOMES = {"done", "again", "rejected", "try_again", "unknown", "accepted", "revoked"}
 
 
 class Heartbeat:
@@ -31,6 +32,8 @@ class Heartbeat:
         self._counts: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._tokens = count(randbits(63))
         self._claims: set[str] = set()
+        self._progress: dict[str, tuple[float, float]] = {}  # by claim
+        self._has_news = Event()
         self._working: dict[object, dict[tuple[str, ...], float]] = {}  # until when
 
     def start(self) -> "Heartbeat":
@@ -44,6 +47,12 @@ class Heartbeat:
 
     def release(self, *tokens: str) -> None:
         self._claims.difference_update(tokens)
+
+    def note_progress(self, token: str, progress: tuple[float, float]) -> None:
+        """It goes out with the lease, so it neither changes the run nor holds up the handler."""
+        self._progress[token] = progress
+        if not self._has_news.is_set():
+            self._has_news.set()
 
     def work_on(self, who: object, lane: tuple[str, ...], seconds: float) -> None:
         """Says for how long a task, and perhaps its queue, are not to be taken for stalled."""
@@ -79,7 +88,9 @@ class Heartbeat:
     def _beat(self) -> None:
         interval = self._store.database.lease / RENEWALS_PER_LEASE
         while True:
-            time.sleep(interval)
+            time.sleep(pause := min(interval, PROGRESS_EVERY))
+            self._has_news.wait(interval - pause)
+            self._has_news.clear()
             try:
                 self.renew()
                 self.store_counts()
@@ -98,5 +109,7 @@ class Heartbeat:
             }
             names = {name for lanes in self._working.values() for lane in lanes for name in lane}
         claims, capabilities = self._claims.copy(), self.capabilities and self.capabilities()
+        for token in self._progress.copy().keys() - self._claims:
+            self._progress.pop(token, None)
         if claims or names or capabilities:
-            self._store.leases.renew(self.id, claims, names, capabilities)
+            self._store.leases.renew(self.id, claims, names, capabilities, self._progress.copy())

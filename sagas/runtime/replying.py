@@ -1,12 +1,12 @@
 """Finds the operation that an idempotency key belongs to, and gives it a reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 
 from sagas.core import keys
 from sagas.core.errors import NotFound
 from sagas.core.events import Answer, Reply
-from sagas.core.state import RunState
+from sagas.core.state import Operation, RunState
 from sagas.runtime.unit_of_work import UnitOfWork
 
 
@@ -20,7 +20,7 @@ def reply(unit: UnitOfWork, key: str, id: str, answer: Callable[[RunState, str],
         for run in runs:
             operations = reads.whole(run, unit.execute) if is_whole else run.operations
             for name, operation in operations.items():
-                for generation in {attempt.key for attempt in operation.attempts}:
+                for generation in _generations(operation):
                     if keys.idempotency_key(run.id, name, generation) == key:
                         event = Reply(
                             name, generation, short(id), answer(run, name), not id.strip()
@@ -28,6 +28,12 @@ def reply(unit: UnitOfWork, key: str, id: str, answer: Callable[[RunState, str],
                         history = unit.apply(run.id, event).effects.history
                         return any(each.event.startswith("replied_") for each in history)
     raise NotFound(f"no operation has been sent under the key {key}")
+
+
+def _generations(operation: Operation) -> Iterable[int]:
+    """Newest first. The attempts of earlier rounds are not kept."""
+    sent = {attempt.key for attempt in operation.attempts}
+    return range(max(sent), -1, -1) if sent and operation.round > 1 else sent
 
 
 def short(id: str) -> str:

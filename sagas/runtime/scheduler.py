@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import count, islice
 from math import inf
 
+from sagas.core.state import RunState
 from sagas.runtime.engine import Engine, TaskInfo
 from sagas.runtime.group_commit import GroupCommit
 from sagas.runtime.logs import log_damage
@@ -57,7 +58,7 @@ class Scheduler:
         self._durations: dict[str, float] = {}
         self._lanes: dict[str, tuple[float, list[Lane]]] = {}
         self._prefetched: dict[str, dict[str, _Prefetched]] = defaultdict(dict)  # by queue and task
-        self._served: dict[str, int] = {}  # when each saga last was
+        self._served: dict[str, int] = {}  # when each saga and each task last was
         self._claims = count(1)
         self._gave_way_at = -inf
         self._clock = 0.0  # the database's, less ours
@@ -83,7 +84,8 @@ class Scheduler:
     def lanes(self, queue: str, since: float = -inf) -> list[tuple[Lane, TaskInfo]]:
         """Those that this process can work on, best first, as listed after `since`.
 
-        Compensations and reconcilers go first. Then sagas take turns, each with its oldest run.
+        Compensations, voids and reconcilers go first, and then priority counts. Sagas take turns,
+        each with its oldest run or, where tenants take turns, with each of its steps.
         """
         listed_at = self.listed_at(queue)
         is_old = (age := self._timer() - listed_at) > FRESH_FOR
@@ -94,8 +96,9 @@ class Scheduler:
             self._known(queue),
             key=lambda each: (
                 not each[1].urgent,
-                self._served.get(each[1].saga, 0),
                 each[0].priority,
+                self._served.get(each[1].saga, 0),
+                self._served.get(each[0].task, 0) if each[0].has_tenants else 0,
                 each[0].first,
             ),
         )
@@ -115,7 +118,7 @@ class Scheduler:
                     most = min(1, self._engine.store.limits.room(lane.task, info.policy).claims)
                 if not most:
                     continue
-                self._served[info.saga] = next(self._claims)
+                self._served[info.saga] = self._served[lane.task] = next(self._claims)
                 if len(found := self._take(lane, info, most)) < most:
                     listed_at, listed = self._lanes[queue]
                     self._lanes[queue] = listed_at, [each for each in listed if each != lane]
@@ -127,10 +130,18 @@ class Scheduler:
         """As far as the last claims have shown."""
         return any(takes(lane.task, info) for lane, info in self._known(queue))
 
-    def others_wait(self, queue: str, saga: str, takes: Callable[[str, TaskInfo], bool]) -> bool:
-        """Whether another saga has ready work, or any has a compensation or a lookup."""
+    def others_wait(
+        self, queue: str, run: RunState, takes: Callable[[str, TaskInfo], bool]
+    ) -> bool:
+        """Whether ready work has as good a right to a slot as a run that has had one for long."""
+
+        def has_a_right(lane: Lane, info: TaskInfo) -> bool:
+            if info.urgent or lane.priority != run.progress.priority:
+                return info.urgent or lane.priority < run.progress.priority
+            return info.saga != run.plan.saga or lane.has_tenants
+
         return any(
-            (info.saga != saga or info.urgent) and takes(lane.task, info)
+            has_a_right(lane, info) and takes(lane.task, info)
             for lane, info in self.lanes(queue)
             if not info.policy.limited  # which may have no room
         )
@@ -166,7 +177,7 @@ class Scheduler:
             found += prefetched.take(now)
         if len(found) < most:
             ahead = prefetched.wanted(now) if most == 1 and not info.policy.limited else 0
-            found += self._reserve((lane.queue, lane.task, most - len(found), ahead))
+            found += self._reserve((lane, most - len(found), ahead))
             if found:
                 prefetched.note_taken(now)
         return found
@@ -181,18 +192,15 @@ class Scheduler:
             self._lanes[queue] = listed_at, found[queue]
         return [found[queue] for queue in queues]
 
-    def _reserve_together(self, asked: list[tuple[str, str, int, int]]) -> list[list[Ready]]:
-        """Each asks for a queue's task, so many rows, and so many more to prefetch."""
-        now, ahead = self._timer(), {each[:2]: each[3] for each in asked}
-        totals = dict(ahead)
-        for queue, task, most, _ in asked:
-            totals[queue, task] += most
+    def _reserve_together(self, asked: list[tuple[Lane, int, int]]) -> list[list[Ready]]:
+        """Each asks for so many rows of a lane, and so many more to prefetch."""
+        now, lanes = self._timer(), {lane[:2]: lane for lane, _, _ in asked}
+        totals = {lane[:2]: ahead for lane, _, ahead in asked}
+        for lane, most, _ in asked:
+            totals[lane[:2]] += most
         reserve = self._engine.store.work.reserve
-        found = {
-            (queue, task): iter(reserve(queue, task, most, self.set_aside))
-            for (queue, task), most in totals.items()
-        }
-        shares = [list(islice(found[queue, task], most)) for queue, task, most, _ in asked]
+        found = {key: iter(reserve(lanes[key], totals[key], self.set_aside)) for key in lanes}
+        shares = [list(islice(found[lane[:2]], most)) for lane, most, _ in asked]
         for (queue, task), rest in found.items():
             self._prefetched[queue][task].keep(rest, now)
         return shares

@@ -22,7 +22,7 @@ from sagas.runtime import headers, tracing
 from sagas.runtime.engine import Committed, Engine
 from sagas.runtime.subscribing import plan_with_subscribers
 from sagas.runtime.unit_of_work import UnitOfWork
-from sagas.store.changes import Change
+from sagas.store.changes import Change, NewRun
 from sagas.store.database import Execute
 from sagas.store.reads import Existing, Inline, Snapshot
 from sagas.store.records import PlanRecord
@@ -51,12 +51,14 @@ def start(
     saga: Blueprint,
     inputs: Sequence[ValidInput],
     unit: UnitOfWork,
-    origin: Progress | None = None,
+    origin: Progress,
+    again: bool = False,
     results_are_read: bool = False,
 ) -> list[Started]:
     """Creates the runs whose keys are free. After a conflict, none has been created.
 
-    `origin` has the parent and the headers of a child run.
+    `origin` has their priority, and what a child has from its parent. With `again`, a key is also
+    free if its last run has failed.
     """
     engine, several = unit.engine, len(inputs) > 1
     plan, ours_to_undo = engine.plan(saga), not unit.in_transaction
@@ -66,13 +68,14 @@ def start(
         plan = PlanRecord(plan.plan.with_results_read(plan.plan.names))
     engine.store  # noqa: B018  # checks the schema outside the transaction
     with tracing.starting(saga.name) as trace:
-        origin = origin or Progress(headers=_headers(engine, plan.plan, trace))
+        if not origin.parent:
+            origin = replace(origin, headers=_headers(engine, plan.plan, trace))
         with unit.writing(several) as execute:
             if isinstance(saga, Choreography):
                 plan = plan_with_subscribers(engine, saga, execute)
             batch = _Batch(engine, saga, plan, inputs, origin)
-            if several and not ours_to_undo:
-                batch.match_existing(execute)
+            if again or (several and not ours_to_undo):
+                batch.match_existing(execute, again)
             batch.create(execute)
     unit.after_commit(batch.created)
     fresh = {each.after.key for each in batch.created}
@@ -95,10 +98,11 @@ def _headers(engine: Engine, plan: Plan, trace: dict[str, str]) -> str:
 
 def start_child(spawn: Spawn, parent: RunState, operation: str, unit: UnitOfWork) -> Answer:
     """The answer of the parent's step, which must commit with the child."""
-    origin = Progress(parent=Parent(parent.id, operation), headers=headers.stored_in(parent))
+    origin = parent.progress.for_child(Parent(parent.id, operation))
+    origin.headers = headers.stored_in(parent)
     try:
         valid = spawn.saga.accept(spawn.input, unit.engine.settings.storage)
-        [child] = start(spawn.saga, [valid], unit, origin, spawn.results_are_read)
+        [child] = start(spawn.saga, [valid], unit, origin, origin.is_repeat, spawn.results_are_read)
     except (InvalidInput, Conflict) as error:
         return Answer(Outcome.REJECTED, clipped(str(error)))
     if not child.created:  # undoing it would undo someone else's work
@@ -119,6 +123,7 @@ class _Batch:
         self._saga, self._plan, self._origin = saga, plan, origin
         self.ids: dict[str, str] = {}
         self.created: list[Committed] = []
+        self._generations: dict[str, int] = {}  # of the runs that are to follow failed ones
         self._inputs: dict[str, ValidInput] = {}
         for each in inputs:
             first = self._inputs.setdefault(each.key, each)
@@ -126,19 +131,23 @@ class _Batch:
         # In the caller's order, which is then the order in which workers take them.
         self._offered_ids = {key: engine.new_run_id() for key in self._inputs}
 
-    def match_existing(self, execute: Execute) -> None:
+    def match_existing(self, execute: Execute, again: bool = False) -> None:
         for keys in self._unmatched():
             for key, run in self._store.reads.find(self._saga.name, keys, execute).items():
-                self._check_same(self._inputs[key], run, f"run {run.id}")
-                self.ids[key] = run.id
+                if again and run.has_failed:
+                    # Two callers ask for the same one, and the unique index lets one have it.
+                    self._generations[key] = run.generation + 1
+                else:
+                    self._check_same(self._inputs[key], run, f"run {run.id}")
+                    self.ids[key] = run.id
 
     def create(self, execute: Execute) -> None:
         offered: dict[str, Change] = {}
         written: dict[str, float] = {}
         # Decided list by list, since the server ends a transaction that stays quiet for a lease.
         for keys in self._unmatched():
-            offered |= {key: self._new_run(self._inputs[key]) for key in keys}
-            new = [(offered[key], self._inputs[key].generated) for key in keys]
+            new = [self._new_run(self._inputs[key]) for key in keys]
+            offered |= {each.change.before.key: each.change for each in new}
             written |= self._store.commits.create(self._plan, new, execute)
         self.ids |= {key: each.run.id for key, each in offered.items() if each.run.id in written}
         self.match_existing(execute)
@@ -162,15 +171,25 @@ class _Batch:
         if keys:
             yield keys
 
-    def _new_run(self, accepted: ValidInput) -> Change:
-        progress = replace(self._origin, locks=accepted.locks) if accepted.locks else self._origin
+    def _new_run(self, accepted: ValidInput) -> NewRun:
+        progress, generation = self._origin, self._generations.get(accepted.key, 0)
+        if accepted.locks or accepted.tenant or generation:
+            progress = replace(progress, locks=accepted.locks)
+            progress.tenant = accepted.tenant or progress.tenant
+            progress.is_repeat |= generation > 0
         run = RunState(self._offered_ids[accepted.key], self._plan.plan, progress=progress)
         before = Snapshot(run, 0, accepted.key, accepted.stored, 0, 0, 0, Inline({}, 0))
-        return Change(before, *decide(run, Start(), 0), 0)
+        change = Change(before, *decide(run, Start(), 0), 0)
+        return NewRun(change, accepted.generated, accepted.labels, generation)
 
     def _check_same(self, new: ValidInput, old: ValidInput | Existing, owner: str) -> None:
         if fields := self._saga.input.differences(new, old.stored, old.generated, self._keyring):
             raise Conflict(
                 f"this {self._saga.name} key already belongs to {owner}, whose input differs in: "
                 + ", ".join(fields)
+                + (
+                    ". That run has failed, so again=True would start another"
+                    if isinstance(old, Existing) and old.has_failed
+                    else ""
+                )
             )

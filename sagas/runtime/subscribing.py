@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from sagas.core.errors import DefinitionError
-from sagas.core.plan import COMPENSATE
+from sagas.core.plan import action_of
 from sagas.definition.choreography import Choreography
 from sagas.runtime.engine import Engine
 from sagas.runtime.logs import logger
@@ -121,7 +121,7 @@ def _own(engine: Engine, flow: Choreography) -> dict[Owner, list[Registration]]:
     active = {each.name: each for each in flow.subscriptions(plan)}
     places: dict[str, list[str]] = {}
     for name, each in sorted(flow.operations.items()):
-        if not name.endswith(COMPENSATE):
+        if name == action_of(name):
             place = f"{engine.app.main} {each.operation.module} {plan.policy(name).queue}"
             places.setdefault(place, []).append(name)
     owners = (

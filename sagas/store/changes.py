@@ -62,6 +62,13 @@ class Change(Record):
         }
 
 
+class NewRun(Record):
+    change: Change
+    generated: list[str]  # paths in its input
+    labels: tuple[tuple[str, str], ...] = ()
+    generation: int = 0
+
+
 def carried_rows(changes: Sequence[Change]) -> Rows:
     """All that is written beside the runs' own rows."""
     rows: Rows = defaultdict(list)
@@ -86,6 +93,7 @@ def _carried(change: Change) -> Iterable[tuple[str, dict[str, Any]]]:
         yield "withdrawn", {"id": work.id}
     for work in effects.send:
         place = {"id": work.id, "queue": work.queue, "task": work.task, "remote": bool(work.remote)}
+        place |= {"priority": work.priority, "tenant": work.tenant}
         yield "queued", place | {"operation": work.operation, "number": work.number}
     for token in effects.released:
         yield "released", {"token": token}

@@ -31,12 +31,23 @@ from sqlalchemy import (
 )
 
 from sagas.store import limits
-from sagas.store.changes import Change, carried_rows
-from sagas.store.database import Database, Execute, as_rows, id_rows
+from sagas.store.changes import Change, NewRun, Rows, carried_rows
+from sagas.store.database import Database, Execute, as_rows, id_rows, storable
 from sagas.store.durability import durable
 from sagas.store.outbox import MESSAGE
 from sagas.store.records import PlanRecord
-from sagas.store.tables import history, locks, operations, outbox, pauses, plans, runs, slots, work
+from sagas.store.tables import (
+    history,
+    labels,
+    locks,
+    operations,
+    outbox,
+    pauses,
+    plans,
+    runs,
+    slots,
+    work,
+)
 
 _Kind = Literal["create", "one", "several"]
 _ZERO: Any = literal_column("0")
@@ -53,23 +64,27 @@ class Commits:
         self._database, self._dialect = database, database.dialect
         self._statements = cache(self._build)
 
-    def create(
-        self, plan: PlanRecord, new: Sequence[tuple[Change, list[str]]], execute: Execute
-    ) -> dict[str, float]:
-        """Takes each with its generated paths. Returns the time for each whose key was free."""
+    def create(self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute) -> dict[str, float]:
+        """Returns the time for each whose key was free."""
         rows = [
-            change.run_row()
+            each.change.run_row()
             | {
-                "key": change.before.key,
-                "input": change.before.input,
-                "generated": dumps(generated, separators=(",", ":")),
-                "parent_id": (parent := change.run.progress.parent) and parent.run_id,
+                "key": each.change.before.key,
+                "generation": each.generation,
+                "input": each.change.before.input,
+                "generated": dumps(each.generated, separators=(",", ":")),
+                "parent_id": (parent := each.change.run.progress.parent) and parent.run_id,
             }
-            for change, generated in new
+            for each in new
         ]
         values = {"saga_name": plan.plan.saga, "plan": plan.id, "plan_body": plan.body}
-        values |= as_rows(runs=rows)
-        return self._write("create", (), values, [change for change, _ in new], execute)
+        carried = carried_rows([each.change for each in new])
+        for each in new:
+            for name, value in {(name, storable(value)) for name, value in each.labels}:
+                carried["labelled"].append(
+                    {"run_id": each.change.run.id, "name": name, "value": value}
+                )
+        return self._write("create", (), values | as_rows(runs=rows), carried, execute)
 
     def save(
         self, change: Change, execute: Execute | None = None, patient: bool = True
@@ -85,7 +100,7 @@ class Commits:
         if limited:
             kinds = tuple(limits.of(limited.policy))
             values |= limits.values_for(limited.task, limited.policy) | {"claim": limited.token}
-        return self._write("one", kinds, values, [change], execute).get(change.run.id)
+        return self._write("one", kinds, values, carried_rows([change]), execute).get(change.run.id)
 
     def save_together(self, changes: Sequence[Change]) -> list[float | None]:
         """Passes over a row that is locked, a claim under a limit, and a run's second change."""
@@ -95,7 +110,11 @@ class Commits:
             if not any(each.policy.limited for each in change.effects.claims)
         }
         values = as_rows(runs=[each.run_row() for each in firsts.values()]) | id_rows(firsts)
-        saved = self._write("several", (), values, list(firsts.values()), None) if firsts else {}
+        saved = (
+            self._write("several", (), values, carried_rows(list(firsts.values())), None)
+            if firsts
+            else {}
+        )
         return [
             saved.get(each.run.id) if firsts.get(each.run.id) is each else None for each in changes
         ]
@@ -105,13 +124,13 @@ class Commits:
         kind: _Kind,
         limited: tuple[str, ...],
         values: dict[str, Any],
-        changes: Sequence[Change],
+        carried: Rows,
         execute: Execute | None,
     ) -> dict[str, float]:
         if execute is None and not self._dialect.chains_writes:
             with self._database.writing() as execute:
-                return self._write(kind, limited, values, changes, execute)
-        execute, carried = execute or self._database.execute, carried_rows(changes)
+                return self._write(kind, limited, values, carried, execute)
+        execute = execute or self._database.execute
         values |= as_rows(**carried)
         first, *rest = self._statements(kind, limited, frozenset(carried))
         written = dict(map(tuple, execute(first, values)))
@@ -156,8 +175,9 @@ class Commits:
 
     def _insert_runs(self) -> Any:
         given = dict.fromkeys(("key", "input", "generated", "parent_id"), Text)
-        new, clock = self._run_rows(**given), self._dialect.clock
-        copied = ("id", "state", "progress", "operations", "steps", "error", *given)
+        new = self._run_rows(**given, generation=Integer)
+        clock = select(self._dialect.clock).scalar_subquery()  # read once, so that ids order them
+        copied = ("id", "state", "progress", "operations", "steps", "error", "generation", *given)
         values = {
             **{name: new[name] for name in copied},
             "saga": bindparam("saga_name", type_=Text),
@@ -224,12 +244,18 @@ class Commits:
         def now(_: object) -> Any:
             return clock
 
+        def created_at(found: Any) -> Any:
+            if self._dialect.chains_writes:
+                return select(func.max(written.c.get("updated_at"))).scalar_subquery()
+            return select(runs.c.created_at).where(runs.c.id == found.run_id).scalar_subquery()
+
         def texts(*names: str) -> dict[str, Any]:
             return dict.fromkeys(names, Text)
 
         flags = {"item": Boolean, "live_item": Boolean}
         changed = insert(operations, "changed", texts("name", "body", "result") | flags)
-        place = texts("id", "queue", "task", "operation") | {"number": Integer, "remote": Boolean}
+        place = texts("id", "queue", "task", "operation") | {"remote": Boolean}
+        place |= dict.fromkeys(("number", "priority", "tenant"), Integer)
         # The process that commits a message delivers it, so the sweep leaves it alone at first.
         wait = bindparam("delivered_within", self._database.lease / 5, type_=Double)
         wanted = insert(
@@ -245,6 +271,7 @@ class Commits:
                 set_={name: changed.excluded[name] for name in ("live_item", "body", "result")},
             ),
             "noted": insert(history, "noted", {"version": Integer, "entries": Text}, at=now),
+            "labelled": insert(labels, "labelled", texts("name", "value"), created_at=created_at),
             "withdrawn": delete(work).where(named(work.c.id, "withdrawn", "id")),
             "queued": insert(work, "queued", place, ready_at=now).on_conflict_do_nothing(),
             "released": update(slots)

@@ -1,7 +1,7 @@
 """Who is alive: the workers' leases, and the sweeper's own pulse."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,17 +45,20 @@ class Leases:
         self._database, row = database, leases.c
         insert, clock = database.dialect.insert, database.dialect.clock
         said = ("claims", "working_on", "capabilities")
+        written = (*said, "progress")
         lease = insert(leases).values(
             until=clock + bindparam("seconds", type_=Double),
-            **{name: bindparam(f"new_{name}", type_=Text) for name in ("id", *said)},
+            **{name: bindparam(f"new_{name}", type_=Text) for name in ("id", *written)},
         )
         self._renew = lease.on_conflict_do_update(
-            index_elements=[row.id], set_={name: lease.excluded[name] for name in ("until", *said)}
+            index_elements=[row.id],
+            set_={name: lease.excluded[name] for name in ("until", *written)},
         )
         now = select(clock.label("now")).subquery()
         self._workers = select(now.c.now, row.until, *(row[name] for name in said)).join_from(
             now, leases, row.until > now.c.now, isouter=True
         )
+        self._progress = select(row.progress).where(row.progress.is_not(None))
         self._known = select(row.until, row.capabilities).where(row.capabilities.is_not(None))
         self._forget = delete(leases).where(
             row.until < clock - case((row.capabilities.is_(None), 0), else_=KEEP_WORKERS)
@@ -80,6 +83,7 @@ class Leases:
         claims: Collection[str],
         working_on: Collection[str],
         capabilities: Capabilities | None,
+        progress: Mapping[str, tuple[float, float]],
     ) -> None:
         values = {
             "new_id": process,
@@ -87,6 +91,7 @@ class Leases:
             "new_claims": json.dumps(list(claims)),
             "new_working_on": json.dumps(list(working_on)),
             "new_capabilities": capabilities and _CAPABILITIES.dump(capabilities),
+            "new_progress": json.dumps(progress) if progress else None,
         }
         self._database.heartbeat(self._renew, values)
 
@@ -98,6 +103,11 @@ class Leases:
                 found.working_on.update(json.loads(working_on))
                 found.capabilities += [_CAPABILITIES.load(capabilities)] if capabilities else []
         return found
+
+    def progress(self, execute: Execute) -> dict[str, tuple[float, float]]:
+        """Of the attempts that are running, by claim token."""
+        found = (json.loads(stored) for (stored,) in execute(self._progress, {}))
+        return {token: tuple(pair) for each in found for token, pair in each.items()}
 
     def served(self) -> dict[tuple[str, str], float]:
         """For each queue and task, until when a worker was there to take it."""

@@ -1,15 +1,18 @@
 """An operator's questions about many runs."""
 
+import json
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Integer, cast, func, or_, select
+from sqlalchemy import Integer, and_, cast, exists, func, or_, select, union_all
 
+from sagas.core.keys import key_label
 from sagas.core.state import State
 from sagas.store.database import Database, Execute, storable
-from sagas.store.tables import runs
+from sagas.store.tables import labels, runs
 
 _row = runs.c
 MAX_GROUPS = 200
@@ -21,9 +24,12 @@ class Filter:
     saga: str | None = None
     step: str | None = None  # also its compensation
     key: str | None = None
-    search: str | None = None  # a run's id, or the beginning of its key
+    search: str | None = None  # a run's id, or the beginning of its key or of a part of that
     older_than: float | None = None  # seconds since it started
     newer_than: float | None = None
+    since: datetime | None = None  # when it started
+    until: datetime | None = None
+    labels: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,20 +64,43 @@ class Queries:
     ) -> list[Summary]:
         """Newest first. `before` is the id at which the last page ended."""
         columns = ("id", "saga", "key", "state", "steps", "error", "created_at", "updated_at")
-        query = select(*(_row[name] for name in columns)).where(*self._conditions(where))
+        query, started = select(*(_row[name] for name in columns)), _row.created_at
+        if where.labels:
+            first = labels.alias("first").c
+            (name, value), started = where.labels[0], first.created_at
+            query = query.where(first.run_id == _row.id, *_is_label(first, name, value))
+            where = replace(where, labels=where.labels[1:])
         if before:
-            query = query.where(_row.id < storable(before))
+            last = runs.alias("last").c
+            ended = select(last.created_at).where(last.id == storable(before)).scalar_subquery()
+            query = query.where(started <= ended, or_(started < ended, _row.id < storable(before)))
+        # An index has the runs of one state in order, so each state gives a page of its own.
+        is_narrow = started is not _row.created_at or where.key is not None or where.search
+        states = (
+            [where.states]
+            if is_narrow
+            else [(each,) for each in dict.fromkeys(where.states or State)]
+        )
+        pages = (
+            query.where(*self._conditions(replace(where, states=each), started))
+            .order_by(started.desc(), _row.id.desc())
+            .limit(most)
+            .subquery()
+            for each in states
+        )
+        found = execute(union_all(*map(select, pages)), {})
+        newest = sorted(found, key=lambda row: (row[6], row[0]), reverse=True)[:most]
         return [
             Summary(run_id, saga, key, State(state), _names(steps), error, *map(_moment, times))
-            for run_id, saga, key, state, steps, error, *times in execute(
-                query.order_by(_row.id.desc()).limit(most), {}
-            )
+            for run_id, saga, key, state, steps, error, *times in newest
         ]
 
     def each(self, execute: Execute, where: Filter, page: int = 500) -> Iterator[list[Summary]]:
         before = None
         while found := self.runs(execute, where, page, before):
             yield found
+            if len(found) < page:
+                return
             before = found[-1].id
 
     def ids(self, execute: Execute, where: Filter) -> list[str]:
@@ -119,11 +148,7 @@ class Queries:
                 cast(func.round((_row.created_at - since) / width - 0.5), Integer).label("span"),
                 _row.state,
             )
-            .where(
-                _row.id > first_id_at(since - 60),
-                _row.created_at > since,
-                *self._conditions(Filter()),
-            )
+            .where(_row.created_at > since, *self._conditions(Filter()))
             .subquery()
         )
         query = select(spans.c.span, spans.c.state, func.count()).group_by(
@@ -131,7 +156,7 @@ class Queries:
         )
         return [(span, State(state), count) for span, state, count in execute(query, {})]
 
-    def _conditions(self, where: Filter) -> Iterator[Any]:
+    def _conditions(self, where: Filter, started: Any = _row.created_at) -> Iterator[Any]:
         # One parameter each: Django's cursor cannot expand a list.
         yield or_(*(_row.state == state.value for state in where.states or State))
         if where.saga is not None:
@@ -141,17 +166,38 @@ class Queries:
         if where.step:
             yield or_(*(_like(_row.steps, "%", f",{where.step}{end}") for end in ",."))
         if where.search:
-            yield (_row.id == storable(where.search.lower())) | _like(_row.key, "", where.search)
+            yield _row.id.in_(_found_by(where.search))
+        for name, value in where.labels:
+            yield exists().where(labels.c.run_id == _row.id, *_is_label(labels.c, name, value))
         if where.older_than is not None:
-            yield _row.created_at < self._now - where.older_than
+            yield started < self._now - where.older_than
         if where.newer_than is not None:
-            yield _row.created_at > self._now - where.newer_than
+            yield started > self._now - where.newer_than
+        if where.since:
+            yield started >= where.since.timestamp()
+        if where.until:
+            yield started < where.until.timestamp()
 
 
-def first_id_at(time: float) -> str:
-    """Ids begin with the time on the machine that made them."""
-    digits = f"{int(max(0, time) * 1000):012x}"
-    return f"{digits[:8]}-{digits[8:]}"
+def _is_label(label: Any, name: str, value: str) -> tuple[Any, ...]:
+    return label.name == storable(name), label.value == storable(value)
+
+
+def _found_by(text: str) -> Any:
+    """The ids. The parts of a key may be typed one after another, as in `acme/17` or `acme, 17`."""
+    run, label = runs.alias("found").c, labels.alias("part").c
+    splits = (re.split(between, text.strip()) for between in (r"\s*[,/:]\s*", r"\s*,\s*", r"\s+"))
+    as_parts = {json.dumps(each, ensure_ascii=False)[:-2] for each in splits if len(each) > 1}
+    return union_all(
+        select(run.id).where(run.id == storable(text.lower())),
+        *(select(run.id).where(_begins(run.key, each)) for each in sorted({text, *as_parts})),
+        select(label.run_id).where(_begins(label.value, text), _begins(label.name, key_label(""))),
+    )
+
+
+def _begins(column: Any, text: str) -> Any:
+    """As a range, since LIKE ignores case on SQLite."""
+    return and_(column >= storable(text), column < storable(text) + "\U0010ffff")
 
 
 def _like(column: Any, before: str, text: str) -> Any:

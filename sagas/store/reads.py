@@ -14,6 +14,7 @@ from sqlalchemy import (
     bindparam,
     case,
     cast,
+    exists,
     false,
     func,
     literal,
@@ -67,6 +68,8 @@ class Existing:
     id: str
     stored: str
     generated: list[str]
+    generation: int
+    has_failed: bool
 
 
 class Reads:
@@ -109,9 +112,15 @@ class Reads:
         self._long_result = select(row.result).where(
             of_run, row.item == bindparam("is_item", type_=Boolean), row.name == bindparam("named")
         )
-        self._find = select(run.key, run.id, run.input, run.generated).where(
+        newer = runs.alias("newer").c
+        self._find = select(
+            run.key, run.id, run.input, run.generated, run.generation, run.state
+        ).where(
             run.saga == bindparam("saga_name"),
             run.key.in_(select(dialect.rows("keys", key=Text))),
+            ~exists().where(
+                newer.key == run.key, newer.saga == run.saga, newer.generation > run.generation
+            ),
         )
         self._state = database.hot(select(run.state).where(run.id == bindparam("run_id")))
         self._between = select(run.id).where(
@@ -182,10 +191,17 @@ class Reads:
         return [row[0] for row in rows]
 
     def find(self, saga: str, keys: Sequence[str], execute: Execute) -> dict[str, Existing]:
+        """The newest run with each key."""
         values = {"saga_name": saga, **as_rows(keys=[{"key": key} for key in keys])}
         return {
-            key: Existing(run_id, stored, json.loads(generated))
-            for key, run_id, stored, generated in execute(self._find, values)
+            key: Existing(
+                run_id,
+                stored,
+                json.loads(generated),
+                generation,
+                state.removeprefix(PRUNED) == State.FAILED,
+            )
+            for key, run_id, stored, generated, generation, state in execute(self._find, values)
         }
 
     def beginning_with(self, prefix: str, execute: Execute) -> list[str]:
@@ -239,7 +255,8 @@ class Reads:
         if name is None:
             rows, items.has_all = execute(self._all_items, {"run": run.id}), True
         else:
-            pair = {"action": action_of(name), "undo": action_of(name) + COMPENSATE}
+            action = action_of(name)
+            pair = {"action": action, "undo": action + COMPENSATE if name == action else name}
             rows = execute(self._item, {"run": run.id, **pair})
             items.loaded |= dict.fromkeys(pair.values())
         items.loaded |= {name: _operation(body, result) for name, body, result in rows}

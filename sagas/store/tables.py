@@ -30,6 +30,7 @@ plans = Table(
 
 # A pruned run keeps its row, so its key stays taken. Its `state` then begins with this.
 PRUNED = "pruned "
+_NAMES_A_STATE = text("state IS NOT NULL")
 
 runs = Table(
     "sagas_runs",
@@ -52,19 +53,32 @@ runs = Table(
     Column("steps", Text, nullable=False),
     Column("error", Text, nullable=False),
     Column("parent_id", Bytewise),
+    # Counts the runs that have had this key before, all of which have failed.
+    Column("generation", Integer, nullable=False, server_default=text("0")),
     Column("due_at", Double),
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
-    Index("sagas_runs_key", "key", "saga", unique=True),
-    # The condition keeps it to queries that name a state. Otherwise a plan that is made while the
-    # table is small may look for an id by reading all of this index.
-    Index("sagas_runs_state", "state", "id", postgresql_where=text("state IS NOT NULL")),
+    Index("sagas_runs_key", "key", "saga", "generation", unique=True),
+    # The condition keeps these to queries that name a state. Otherwise a plan that is made while
+    # the table is small may look for an id by reading all of one.
+    Index("sagas_runs_state", "state", "created_at", postgresql_where=_NAMES_A_STATE),
+    Index("sagas_runs_saga", "saga", "state", "created_at", postgresql_where=_NAMES_A_STATE),
     Index(
         "sagas_runs_due",
         "due_at",
         postgresql_where=text("due_at IS NOT NULL"),
         sqlite_where=text("due_at IS NOT NULL"),
     ),
+)
+
+labels = Table(
+    "sagas_labels",
+    metadata,
+    Column("run_id", Bytewise, primary_key=True),
+    Column("name", Bytewise, primary_key=True),
+    Column("value", Bytewise, primary_key=True),
+    Column("created_at", Double, nullable=False),  # its run's, so that a page needs no sort
+    Index("sagas_labels_value", "value", "name", "created_at"),
 )
 
 operations = Table(
@@ -97,6 +111,7 @@ work = Table(
     Column("task", Bytewise, nullable=False),
     Column("run_id", Bytewise, nullable=False),
     Column("priority", Integer, nullable=False, server_default=text("3")),  # 1 goes first
+    Column("tenant", Integer, nullable=False, server_default=text("0")),
     Column("operation", Text, nullable=False),
     Column("number", Integer, nullable=False),
     Column("remote", Boolean, nullable=False),
@@ -105,7 +120,7 @@ work = Table(
     Column("reserved_until", Double, nullable=False, server_default=text("0")),
     Column("sent_at", Double, nullable=False, server_default=text("0")),  # of a remote command
     Column("problem", Text),  # why it could not be claimed or sent
-    Index("sagas_work_lane", "queue", "task", "priority", "id"),
+    Index("sagas_work_lane", "queue", "task", "priority", "tenant", "id"),
 )
 
 outbox = Table(
@@ -181,6 +196,7 @@ leases = Table(
     Column("claims", Text, nullable=False),
     Column("working_on", Text, nullable=False),
     Column("capabilities", Text),
+    Column("progress", Text),  # from `ctx.progress`, by claim
 )
 
 # One row.

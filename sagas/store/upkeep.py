@@ -18,8 +18,7 @@ from sagas.core.events import Entry
 from sagas.core.state import Progress, State
 from sagas.store import records
 from sagas.store.database import Database, Execute, as_rows, id_rows
-from sagas.store.queries import first_id_at
-from sagas.store.tables import PRUNED, history, operations, runs
+from sagas.store.tables import PRUNED, history, labels, operations, runs
 
 BATCH = 200
 _FINISHED = (State.COMPLETED.value, State.FAILED.value)
@@ -53,7 +52,7 @@ class Upkeep:
             )
         )
         self._clear = [
-            delete(table).where(table.c.run_id.in_(ids)) for table in (operations, history)
+            delete(table).where(table.c.run_id.in_(ids)) for table in (operations, history, labels)
         ]
 
     def prune(self, older_than: float, leave: Callable[[str, str, list[str]], str]) -> int:
@@ -65,7 +64,7 @@ class Upkeep:
                     *self._prunable(execute, state, older_than)
                 )
                 rows = execute(
-                    query.order_by(runs.c.id)
+                    query.order_by(runs.c.created_at)
                     .limit(BATCH)
                     .with_for_update(skip_locked=True, of=runs),
                     {},
@@ -110,39 +109,47 @@ class Upkeep:
 
         Returns the last id, and how many values there were.
         """
-        row, operation = runs.c, operations.c
+        row, operation, count = runs.c, operations.c, 0
+
+        def changed(value: str) -> str:
+            nonlocal count
+            count += marker in value
+            return change(value) if marker in value else value
+
+        def in_body(body: str) -> str:
+            return records.OPERATION.dump(records.OPERATION.load(body).with_values(changed))
+
         with self._database.writing() as execute:
             batch = select(row.id, row.input, row.operations).where(row.id > after)
             found = execute(batch.order_by(row.id).limit(BATCH).with_for_update(), {})
-            holding = select(
-                operation.run_id, operation.item, operation.name, operation.result
-            ).where(operation.run_id.in_(self._ids), operation.result.contains(marker))
-            results = execute(holding, id_rows(each[0] for each in found))
-            for run_id, item, name, result in results:
+            is_held = operation.result.contains(marker) | operation.body.contains(marker)
+            named = (operation.run_id, operation.item, operation.name)
+            holding = select(*named, operation.body, operation.result)
+            holding = holding.where(operation.run_id.in_(self._ids), is_held)
+            apart = execute(holding, id_rows(each[0] for each in found))
+            for run_id, item, name, body, result in apart:
                 this = (operation.run_id == run_id, operation.item == item, operation.name == name)
-                execute(update(operations).where(*this).values(result=change(result)), {})
-            count, with_results = len(results), {each[0] for each in results}
+                new = {"body": in_body(body), "result": result and changed(result)}
+                execute(update(operations).where(*this).values(new), {})
+            large = {each[0] for each in apart}
             for run_id, stored, inline in found:
-                lines = [line.partition("\t") for line in (inline or "").splitlines()]
-                values = [stored, *(result for _, _, result in lines)]
-                held = sum(marker in each for each in values)
-                if held or run_id in with_results:
-                    stored, *values = (change(each) if marker in each else each for each in values)
-                    inline = inline and "\n".join(
-                        f"{line[0]}\t{result}" for line, result in zip(lines, values, strict=True)
-                    )
+                if run_id in large or marker in stored or marker in (inline or ""):
+                    lines = (line.split("\t") for line in (inline or "").splitlines())
+                    inline = inline and "\n".join(f"{in_body(a)}\t{changed(b)}" for a, b in lines)
                     # A new version, or a worker could write back what it had read.
-                    new = {"input": stored, "operations": inline, "version": row.version + 1}
+                    new = {
+                        "input": changed(stored),
+                        "operations": inline,
+                        "version": row.version + 1,
+                    }
                     execute(update(runs).where(row.id == run_id).values(new), {})
-                    count += held
         return max((each[0] for each in found), default=None), count
 
     def _prunable(self, execute: Execute, state: str, older_than: float) -> Sequence[Any]:
         cutoff = execute(select(self._database.dialect.clock), {})[0][0] - older_than
-        recent = first_id_at(cutoff + 3600)  # bounds the scan, and allows for a clock that is off
         return (
             runs.c.state == state,
-            runs.c.id < recent,
+            runs.c.created_at < cutoff,  # which bounds the scan
             runs.c.updated_at < cutoff,
             *self._is_over,
         )

@@ -1,6 +1,8 @@
 """The queue. A row is ready work, from the commit that queues it until the one that claims it.
 
 A lane is the work of one task on one queue. A worker chooses a lane, and takes its first rows.
+Rows are in order of priority, tenant and run. Tenants take turns: each process goes on from the one
+after the last that it took from.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,6 +40,7 @@ class Lane(NamedTuple):
     ready_at: float
     remote: bool
     problem: str | None
+    has_tenants: bool
     paused: bool
     now: float
 
@@ -72,7 +75,7 @@ class ReadyWork:
             select(other.id)
             .where(other.queue == queue, other.task == tasks.c.task)
             .where(or_(other.reserved_until <= now, other.problem.is_not(None)))
-            .order_by(other.priority, other.id)
+            .order_by(other.priority, other.tenant, other.id)
             .limit(literal_column("1"))
             .correlate(tasks)
         )
@@ -85,6 +88,10 @@ class ReadyWork:
             row.ready_at,
             row.remote,
             row.problem,
+            exists().where(
+                *(other[n] == row[n] for n in ("queue", "task", "priority")),
+                other.tenant > literal_column("0"),
+            ),
         )
         firsts = select(first.scalar_subquery()).select_from(tasks)
         self._lanes = database.hot(
@@ -97,21 +104,33 @@ class ReadyWork:
             chosen = (
                 select(row.id)
                 .where(*conditions, ~self._is_paused)
-                .order_by(row.priority, row.id)
+                .order_by(row.priority, row.tenant, row.id)
                 .limit(bindparam("most", type_=Integer))
                 .with_for_update(skip_locked=True)
                 .cte("chosen")
             )
             taken = update(work).where(dialect.among(row.id, select(chosen))).values(values)
             # Not their runs. While a large result waits for a frozen client, its rows stay locked.
-            taken = taken.returning(row.run_id, row.task, row.operation, row.number, row.id)
+            taken = taken.returning(
+                row.run_id, row.task, row.operation, row.number, row.priority, row.tenant, row.id
+            )
             return database.hot(undurable(taken))
 
         in_lane = (row.queue == queue, row.task == task)
         until = dialect.clock + literal_column(str(RESERVED_FOR))
-        self._reserve = taking(*in_lane, row.reserved_until <= now, reserved_until=until)
+        best = select(func.min(other.priority)).where(other.queue == queue, other.task == task)
+        later = (
+            row.priority == best.scalar_subquery(),
+            row.tenant > bindparam("last", type_=Integer),
+        )
+
+        def in_turn(*conditions: Any, **values: Any) -> tuple[Any, Any]:
+            return taking(*later, *conditions, **values), taking(*conditions, **values)
+
+        self._last_tenants: dict[tuple[str, str], int] = {}
+        self._reserve = in_turn(*in_lane, row.reserved_until <= now, reserved_until=until)
         is_lost = row.sent_at <= bindparam("before", type_=Double)
-        self._take_commands = taking(*in_lane, is_lost, sent_at=dialect.clock, problem=None)
+        self._take_commands = in_turn(*in_lane, is_lost, sent_at=dialect.clock, problem=None)
         self._take_named = taking(named, is_lost, sent_at=dialect.clock, problem=None)
         problem = bindparam("cause", type_=Text)
         self._unsend = update(work).where(named).values(sent_at=0, problem=problem)
@@ -134,21 +153,20 @@ class ReadyWork:
         while queue := execute(self._next_queue, {"after": queue})[0][0]:
             yield from self.lanes(queue, execute)
 
-    def reserve(self, queue: str, task: str, most: int, on_damage: OnDamage) -> list[Ready]:
-        """The first rows of a lane, with their runs. Other workers pass over them for a while."""
-        values = {"queue_name": queue, "task_name": task, "most": most}
-        return self._take(self._reserve, values, on_damage)
+    def reserve(self, lane: Lane, most: int, on_damage: OnDamage) -> list[Ready]:
+        """The next rows of a lane, with their runs. Other workers pass over them for a while."""
+        return self._with_runs(self._take_next(self._reserve, lane, most), on_damage)
 
     def take_commands(
         self, lane: Lane, sent_before: float, most: int, on_damage: OnDamage
     ) -> list[Ready]:
         """Marks them as sent. One that never was counts as sent at time 0."""
-        values = {"queue_name": lane.queue, "task_name": lane.task, "most": most}
-        return self._take(self._take_commands, values | {"before": sent_before}, on_damage)
+        taken = self._take_next(self._take_commands, lane, most, before=sent_before)
+        return self._with_runs(taken, on_damage)
 
     def take_unsent(self, ids: Sequence[str], on_damage: OnDamage) -> list[Ready]:
         values = id_rows(ids) | {"most": len(ids), "before": 0}
-        return self._take(self._take_named, values, on_damage)
+        return self._with_runs(self._take(self._take_named, values), on_damage)
 
     def mark_unsent(self, ids: Sequence[str], problem: str | None = None) -> None:
         self._database.execute(self._unsend, id_rows(ids) | {"cause": problem})
@@ -170,7 +188,24 @@ class ReadyWork:
         rows = execute(self._backlogs, {})
         return {(queue, task): Backlog(n, max(0, age)) for queue, task, n, age in rows}
 
-    def _take(self, statement: Any, values: dict[str, Any], on_damage: OnDamage) -> list[Ready]:
-        rows = sorted(self._database.execute(statement, values), key=lambda row: row[-1])
+    def _take_next(
+        self, statements: tuple[Any, Any], lane: Lane, most: int, **values: Any
+    ) -> list[Any]:
+        from_next_tenant, from_the_start = statements
+        values |= {"queue_name": lane.queue, "task_name": lane.task}
+        rows = []
+        if lane.has_tenants:
+            last = self._last_tenants.get(lane[:2], -1)
+            rows = self._take(from_next_tenant, values | {"most": most, "last": last})
+        if len(rows) < most:
+            rows += self._take(from_the_start, values | {"most": most - len(rows)})
+        if rows:
+            self._last_tenants[lane[:2]] = rows[-1][-2]
+        return rows
+
+    def _take(self, statement: Any, values: dict[str, Any]) -> list[Any]:
+        return sorted(self._database.execute(statement, values), key=lambda row: row[-3:])
+
+    def _with_runs(self, rows: list[Any], on_damage: OnDamage) -> list[Ready]:
         found = self._reads.load({row[0] for row in rows}, on_damage=on_damage)
-        return [Ready(found[row[0]], *row[1:-1]) for row in rows if row[0] in found]
+        return [Ready(found[row[0]], *row[1:-3]) for row in rows if row[0] in found]

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from sqlalchemy import Engine as Database
@@ -14,6 +15,7 @@ from sagas.core import keys
 from sagas.core.errors import InvalidInput, Refused
 from sagas.core.plan import RECONCILE
 from sagas.core.state import RESTING, Cause, State
+from sagas.core.stopping import deadline_of
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.orchestration import Orchestration
 from sagas.testing.faults import Fault, Injection, parsed, written
@@ -132,7 +134,7 @@ def _play(sandbox: Sandbox, run: Run, signals: dict[str, object]) -> None:
         for name in awaited():
             state, value = runs[run.id], signals.pop(name)
             step = state.plan.action(name)
-            expires = step is not None and step.signal_timeout is not None
+            expires = bool(step and step.signal_timeout) or deadline_of(state) < inf
             offered = (Fault.TIMEOUT,) * expires + (Fault.DUPLICATE, Fault.CANCEL)
             faults = workers.visit(state, name, offered)
             for _ in range(0 if Fault.TIMEOUT in faults else 1 + (Fault.DUPLICATE in faults)):

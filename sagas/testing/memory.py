@@ -111,6 +111,7 @@ class MemoryEngine(Engine):
             self.memory.execute(statement, {})
         self.memory.now, self._numbers = time(), count(1)
         self.runs: dict[str, RunState] = {}
+        self.started_at: dict[str, float] = {}
         self.ready: dict[str, Work] = {}
         self.journal: list[tuple[float, str, Entry]] = []  # with the run's id
 
@@ -124,6 +125,7 @@ class MemoryEngine(Engine):
     def record(self, committed: Sequence[Committed]) -> None:
         for after, effects in committed:
             self.runs[after.run.id] = after.run
+            self.started_at.setdefault(after.run.id, self.memory.now)
             self.journal += ((self.memory.now, after.run.id, each) for each in effects.history)
             for work in effects.withdraw:
                 self.ready.pop(work.id, None)

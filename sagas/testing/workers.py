@@ -15,7 +15,8 @@ from sagas.core.errors import NotFound, Refused, SagaError
 from sagas.core.events import Answer, Cancel, ClaimRequested, Outcome, Tick, Work
 from sagas.core.plan import RECONCILE, handler_of, is_hook
 from sagas.core.state import RunState
-from sagas.definition.calls import describe
+from sagas.core.stopping import deadline_of
+from sagas.definition.calls import TASK_FAILED, describe
 from sagas.runtime import coordinator, registry
 from sagas.runtime.attempts import Job, job_in
 from sagas.runtime.celery import in_place, service
@@ -74,6 +75,7 @@ class Workers:
         self._frozen: list[Callable[[], object]] = []
         self._leases: dict[str, float] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._served: Counter[tuple[str, int]] = Counter()  # by task and tenant
         self._with_effect: set[tuple[str, str, int]] = set()
         self._numbers = count()
 
@@ -93,7 +95,7 @@ class Workers:
                 continue
             if enough():
                 return
-            due = (at for run_id, at in memory.execute(_DUE, {}) if not self._is_held_back(run_id))
+            due = (self._due_at(*row) for row in memory.execute(_DUE, {}))
             due_at, timer_at = min([*due, opens_at]), self._timers[0][0] if self._timers else inf
             if min(due_at, timer_at) == inf and self._frozen:
                 self._frozen.pop(0)()
@@ -137,15 +139,18 @@ class Workers:
             return f"{self.label(self._engine.runs[parent.run_id], parent.operation)}/{operation}"
         return operation
 
-    def _is_held_back(self, run_id: str) -> bool:
-        live = self._engine.runs[run_id].live()
-        return bool(live) and all(each.queued for each in live)
+    def _due_at(self, run_id: str, stored: float) -> float:
+        """Only its deadline moves a run that waits for a pause or a limit."""
+        live = (run := self._engine.runs[run_id]).live()
+        if not (live and all(each.queued for each in live)):
+            return stored
+        return deadline_of(replace(run, created_at=self._engine.started_at[run_id]))
 
     def _claim_all(self) -> float:
         """As far as pauses and limits allow. Returns the seconds until a limit allows more."""
         engine, opens_in = self._engine, inf
         paused = self._store.limits.paused() if engine.ready else {}
-        for work in list(engine.ready.values()):
+        for work in self._in_order():
             info = engine.task(work.task)
             if work.task in paused or work.id not in engine.ready or info is None:
                 continue
@@ -161,8 +166,17 @@ class Workers:
                 del engine.ready[work.id]  # it was started in a transaction that rolled back
         return opens_in
 
+    def _in_order(self) -> list[Work]:
+        """By priority, with tenants taking turns."""
+        places, turns = self._served.copy(), {}
+        for work in self._engine.ready.values():
+            places[work.task, work.tenant] += 1
+            turns[work.id] = work.priority, work.tenant and places[work.task, work.tenant]
+        return sorted(self._engine.ready.values(), key=lambda work: turns[work.id])
+
     def _claim(self, work: Work) -> None:
         engine = self._engine
+        self._served[work.task, work.tenant] += 1
         executor = Executor(engine, self._scheduler, Slot([work.queue]))
         if not work.remote:
             ready = Ready(engine.load(work.run_id), work.task, work.operation, work.number)
@@ -231,7 +245,7 @@ class Workers:
         following: list[Job] | None = None
         if late:  # its worker had found it in time, and only then was held up
             job = replace(job, is_entered=True)
-        answer = Answer(Outcome.UNKNOWN, "its task failed")
+        answer = TASK_FAILED
 
         def perform() -> Answer:
             nonlocal answer, following

@@ -68,6 +68,16 @@ def always(statement, source):
     return statement
 
 
+def assume(value):
+    """It returns this."""
+
+    def mutation(statement, source):
+        statement.value = ast.Constant(value)
+        return statement
+
+    return mutation
+
+
 def drop_operand(index):
     def mutation(statement, source):
         del _all(ast.BoolOp, statement)[0].values[index]

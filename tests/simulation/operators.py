@@ -5,15 +5,23 @@ from math import inf
 
 from sagas import Refused
 from sagas.core.decide import decide
-from sagas.core.events import Cancel, Resolve, RetryRequested, Signal
-from sagas.core.plan import COMPENSATE, PREPARE, action_of
+from sagas.core.events import (
+    Cancel,
+    FinishRequested,
+    Resolve,
+    RetryRequested,
+    Signal,
+    WakeRequested,
+)
+from sagas.core.plan import COMPENSATE, PREPARE, action_of, is_void
 from sagas.core.state import Cause, Phase
 from tests.simulation.providers import NOT_DONE, REJECTED
 
 
 def meddle(actor, world):
     run = world.random.choice(list(world.runs.values()))
-    event = world.random.choice([Cancel(), RetryRequested(), None, None])
+    more = [FinishRequested(), WakeRequested()] * world.plans.is_process
+    event = world.random.choice([Cancel(), RetryRequested(), None, None, *more])
     if event is None:
         name = world.random.choice([*run.progress.live, None])
 
@@ -71,13 +79,19 @@ def _way_out(world, run, name, cause):
         return Resolve(name, world.done(run, name))
     if step and step.signal:
         return Resolve(name, world.done(run, name))
-    if cause is Cause.PIVOT:
+    rivals = [each for each in run.plan.alternatives(name) if each != name]
+    if cause is Cause.SUPERSEDED and providers.standing[action]:
+        if not any(providers.standing[run.id, each] for each in rivals):
+            return Resolve(name, world.done(run, name))
+    if cause in (Cause.PIVOT, Cause.SUPERSEDED):
         providers.standing[action] = providers.made[operation] = 0
         return Resolve(name, REJECTED, attempt=run.operations[name].attempt_count)
     if cause not in (Cause.UNKNOWN, Cause.DISPUTED) or name.endswith(PREPARE):
         return RetryRequested()
     if not providers.made[operation]:
         return Resolve(name, NOT_DONE, attempt=run.operations[name].attempt_count)
+    if is_void(name):
+        return Resolve(name, world.done(run, name))
     providers.made[operation] = 1  # any second effect is undone by hand
     providers.standing[action] = 0 if providers.made[run.id, action[1] + COMPENSATE] else 1
     return Resolve(name, world.done(run, name))

@@ -15,15 +15,29 @@ class Plans:
 
     def __init__(self, random):
         self.random, self.traits, self.shapes, self.children = random, {}, {}, {}
+        self.finishers = set()
+        # Half of the schedules stay plain, so that rare faults there are still found.
+        self.is_process = self.chance(0.5)
         style = random.choice(["line", "line", "line", "wide", "wide", "flow"])
         self.root = self.flow() if style == "flow" else self.saga("root", style == "wide")
 
     def chance(self, share):
         return self.random.random() < share
 
-    def policy(self, saga, name):
+    def sometimes(self, share):
+        return self.is_process and self.chance(share)
+
+    def action(self, saga, name):
+        """Its policy, and that of its void."""
+        policy = self.policy(saga, name, "webhook" if self.sometimes(0.25) else None)
+        policies = {name: replace(policy, rounds=3 * self.sometimes(0.3))}
+        if self.traits[saga, name] == "webhook" and self.sometimes(0.8):
+            policies[f"{name}.void"] = self.policy(saga, f"{name}.void", "local")
+        return policies
+
+    def policy(self, saga, name, kind=None):
         choice = self.random.choice
-        kind = choice(["local"] * 5 + ["atomic", "remote", "guarded", "webhook"])
+        kind = kind or choice(["local"] * 5 + ["atomic", "remote", "guarded", "webhook"])
         self.traits[saga, name] = kind
         policy = replace(BASE, timeout=choice([15, 15, 120]), attempts=choice([1, 2, 3, 4]))
         if kind == "atomic":
@@ -44,12 +58,16 @@ class Plans:
         for step_name in "abcd"[: self.random.randint(2, 4 if wide and not parent else 3)]:
             step = StepPlan(step_name, pivot=not past_pivot and self.chance(0.1))
             step = replace(step, best_effort=not step.pivot and self.chance(0.12))
-            policies[step_name] = self.policy(name, step_name)
+            policies |= self.action(name, step_name)
             if wide and not step.pivot:
                 step = self.widened(name, step, [each.name for each in steps], past_pivot, parent)
             past_pivot |= step.pivot
             if step.child:
                 policies[step_name] = replace(BASE, atomic=True)
+            if step.child or step.signal:
+                policies.pop(f"{step_name}.void", None)
+            elif self.sometimes(0.1):
+                self.finishers.add((name, step_name))
             if step.prepared:
                 policies[f"{step_name}.prepare"] = replace(
                     BASE, idempotent=True, key_ttl=1e9, settle=0
@@ -58,8 +76,14 @@ class Plans:
                 past_pivot or step.signal or (step.best_effort and self.chance(0.5))
             ):
                 policies[f"{step_name}.compensate"] = self.policy(name, f"{step_name}.compensate")
+            for number in range(self.random.randint(1, 2) if self.sometimes(0.35) else 0):
+                step = replace(step, fallbacks=(*step.fallbacks, other := f"{step_name}{number}"))
+                policies |= self.action(name, other)
+                if f"{step_name}.compensate" in policies or (step.signal and not past_pivot):
+                    policies[f"{other}.compensate"] = self.policy(name, f"{other}.compensate")
             steps.append(step)
-        return Plan(name, tuple(steps), policies)
+        deadline = self.random.choice([20, 80, 300]) if self.sometimes(0.25) else None
+        return Plan(name, tuple(steps), policies, deadline=deadline)
 
     def widened(self, saga, step, earlier, past_pivot, parent):
         if not past_pivot and self.chance(0.5):
@@ -88,5 +112,5 @@ class Plans:
             StepPlan("d", on=self.random.choice(["Trouble", "End", "Undone"])),
         ]
         names = ["a", "b", "c", "d", "a.compensate", "b.compensate", "c.compensate"]
-        policies = {name: self.policy("root", name) for name in names}
+        policies = {name: self.policy("root", name) for name in names} | self.action("root", "a")
         return Plan("root", tuple(steps), policies, flow=FlowPlan("Start", "End", "Undone", 3000))

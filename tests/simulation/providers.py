@@ -5,6 +5,7 @@ from math import inf
 
 from sagas.core.events import Answer, Outcome
 from sagas.core.plan import COMPENSATE, action_of
+from sagas.core.state import State
 from tests.simulation.plans import SETTLE
 
 REJECTED = Answer(Outcome.REJECTED, "no")
@@ -39,6 +40,9 @@ class Providers:
         self.sent_after_stopping = set()
         self._remembered_until, self._shows_from, self._barrier = {}, {}, {}
         self._refusals = {}
+        # As with an authorization, a void also takes back what has been granted.
+        self.voids_effects = self.random.random() < 0.4
+        self._pending, self._voided, self.abandoned = {}, set(), set()
 
     def request(self, operation, claim, done):
         world, key = self.world, (operation, claim.key)
@@ -71,7 +75,16 @@ class Providers:
         """Decides within the time given, and then calls a webhook that may be lost or doubled."""
         within, rejects, received_at = 30, self.world.trouble(0.4), self.world.now
 
+        key = operation, claim.key
+        self._pending[claim.token] = key
+        if self.world.runs[operation[0]].plan.void(operation[1]) and self.world.trouble(0.3):
+            self.abandoned.add(claim.token)
+
         def decide():
+            if claim.token in self.abandoned or self._pending.pop(claim.token, None) is None:
+                return
+            if claim.key_ttl and key in self._voided:
+                return
             refused = rejects and not self._remembers((operation, claim.key))
             if not refused:
                 self.land_after(0, operation, claim, received_at=received_at)
@@ -79,6 +92,27 @@ class Providers:
 
         self.world.after(self.random.uniform(0, within), decide)
         return Answer(Outcome.ACCEPTED, after=within, new_key=self.replays)
+
+    def void(self, operation, claim, action_key, done):
+        action = operation[0], action_of(operation[1])
+        key, fate = (action, action_key), "ok"
+        if self.world.trouble(0.35):
+            fate = self.random.choice(["busy", "lost", "no reply"])
+        self.world.log(f"provider: {operation[1]} #{claim.number} {fate}")
+        if fate in ("busy", "lost"):
+            return TRY_AGAIN if fate == "busy" else ERROR
+        if key in self._shows_from and not (self.voids_effects and self._may_take_back(action)):
+            return REJECTED if fate == "ok" else ERROR
+        if self._shows_from.pop(key, None) is not None:
+            self.made[action] = self.standing[action] = 0
+        self._pending = {token: each for token, each in self._pending.items() if each != key}
+        self._voided.add(key)
+        self._shows_from.setdefault((operation, claim.key), self.world.now)
+        self.made[operation] = 1
+        return done if fate == "ok" else ERROR
+
+    def _may_take_back(self, action):
+        return self.standing[action] == self.made[action] == 1
 
     def behind_barrier(self, operation, claim, renewed, done):
         number, kept = self._barrier.get((operation, claim.key), (0, None))
@@ -117,7 +151,17 @@ class Providers:
         # A frozen attempt that wakes cannot be stopped. It must come to light: see `judge`.
         if self.made[operation] > 1 and operation not in self.sent_after_stopping:
             raise Violation(f"{name} took effect twice")
-        action = run_id, action_of(name)
+        action, run = (run_id, action_of(name)), self.world.runs[run_id]
+        if (
+            not self.sent_after_stopping
+            and run.plan.action(name)
+            and not run.plan.never_parks(name)
+        ):
+            for other in run.plan.alternatives(name):
+                if other != name and self.standing[run_id, other]:
+                    raise Violation(f"{name} took effect, and so has {other}")
+            if run.finishing and run.state is State.COMPLETED:
+                raise Violation(f"{name} took effect after the run had finished")
         if not name.endswith(COMPENSATE):
             self.standing[action] += 1
         elif self.standing[action]:

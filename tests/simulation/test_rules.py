@@ -11,6 +11,7 @@ from tests.simulation.mutations import (
     always,
     and_to_or,
     assign_first_branch_of,
+    assume,
     drop_operand,
     for_every_element,
     give_way_to_check,
@@ -61,6 +62,15 @@ RULES = {
     "a reply speaks for one attempt only if it cannot be another's": for_every_element,
     "a child's step is undone only once the child has failed": drop_operand(1),
     "nothing is sent without the run's locks": drop_operand(1),
+    "a round ends only when no attempt is in doubt": drop_operand(2),
+    "a step has not ended while a fallback or a void of it is open": assume(True),
+    "only the alternative that took effect is compensated": drop_operand(1),
+    "the success of a second alternative parks": never,
+    "a success that its void contradicts parks": never,
+    "a cancelled run unwinds only once its pivot is known not done": drop_operand(1),
+    "a run that finishes early waits for what is in flight": drop_operand(1),
+    "a run unwinds once its deadline has passed": never,
+    "a void is sent for a request that is no longer awaited": never,
 }
 
 # Tried first, to spare the search. When the simulation changes, a test's output has the new seed.

@@ -12,7 +12,7 @@ from sagas import Refused
 from sagas.core import events
 from sagas.core.decide import decide, ending, held
 from sagas.core.events import Answer, InternalMessage, MessageKind, Outcome
-from sagas.core.plan import PREPARE, handler_of, step_of
+from sagas.core.plan import PREPARE, action_of, handler_of, is_void, step_of
 from sagas.core.state import Attempt, Locking, Parent, Progress, RunState, Standing
 from tests.simulation import judge, operators
 from tests.simulation.plans import Plans
@@ -46,11 +46,14 @@ class World:
         self.actors, self.timers, self.numbers, self.answers = [], [], count(), {}
         self.written_off = set()  # child runs that an operator has answered for
         self.down_until, self.deployed = 0, {}
+        self.priority, self.asleep_until = random.randint(1, 5), {}
 
     def play(self):
         locks = ("account",) if not self.plans.root.flow and self.random.random() < 0.12 else ()
         for _ in range(1 + len(locks)):
-            self.create(self.plans.root, Progress(locks=locks), self.new_id())
+            self.create(
+                self.plans.root, Progress(locks=locks, priority=self.priority), self.new_id()
+            )
         while self.steps < TROUBLED_STEPS and self.step():
             self.cause_trouble()
         self.troubled = False
@@ -230,6 +233,7 @@ class World:
                 self.freeze(actor)
             yield
             answer, with_it = self.call(actor, run, name, claim)
+            answer = self.perhaps_again(run, name, answer)
             if not is_attempt and self.trouble(0.3):  # its answer grows stale on the way
                 actor.frozen_until = max(actor.frozen_until, self.now + self.random.uniform(0, 100))
             if is_attempt and not actor.must_report and self.trouble(0.08):
@@ -264,7 +268,7 @@ class World:
             return ERROR if self.lookups_fail or self.trouble(0.15) else found, nothing
         if step and step.child:
             child = self.new_id()
-            progress = Progress(parent=Parent(run.id, name))
+            progress = run.progress.for_child(Parent(run.id, name))
             return structs.replace(done, child=child), lambda _: self.create(
                 self.plans.children[step.name], progress, child
             )
@@ -277,6 +281,11 @@ class World:
                 return ERROR, nothing  # its own timeout came first
             actor.must_report = True
             providers.sent_after_stopping.add(operation)
+        if is_void(name):
+            action = run.operations[action_of(name)]
+            number = run.operations[name].withdraws or inf  # 0 once it has been resolved
+            key = [each.key for each in action.attempts if each.number <= number][-1]
+            return providers.void(operation, claim, key, done), nothing
         if claim.guarded:
             return providers.behind_barrier(
                 operation, claim, run.operations[name].forgiven, done
@@ -286,7 +295,7 @@ class World:
 
             def reply(answer, id):
                 for _ in range(self.random.choice([0, 1, 2]) if self.trouble(0.6) else 1):
-                    event = events.Reply(name, claim.key, id, answer)
+                    event = events.Reply(name, claim.key, id, self.perhaps_again(run, name, answer))
                     delay = self.random.choice([0, 0, 20, 60]) if self.troubled else 0
                     self.after(delay, lambda: self.spawn(self.apply, run.id, event))  # noqa: B023
 
@@ -296,7 +305,16 @@ class World:
     def done(self, run, name):
         step = run.plan.action(name)
         emits = step.emits[0] if step and step.emits else ""
-        return self.answers.setdefault(emits, Answer(Outcome.DONE, value="1", emits=emits))
+        finishes = (run.plan.saga, handler_of(name)) in self.plans.finishers
+        answer = Answer(Outcome.DONE, value="1", emits=emits, finishes=finishes)
+        return self.answers.setdefault((emits, finishes), answer)
+
+    def perhaps_again(self, run, name, answer):
+        """A handler with rounds takes most refusals for the end of this one."""
+        has_rounds = answer.outcome is Outcome.REJECTED and run.plan.policy(name).rounds
+        if has_rounds and self.random.random() < 0.8:
+            return structs.replace(answer, outcome=Outcome.AGAIN, after=self.random.choice([0, 45]))
+        return answer
 
     def sweeper(self, actor, run_id):
         def tick(run, now):

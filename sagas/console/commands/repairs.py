@@ -8,12 +8,13 @@ import click
 
 from sagas.api.run import Run
 from sagas.console import parsing, render
-from sagas.console.admin_service import UNFINISHED, AdminService, Verb
+from sagas.console.admin_service import OUTCOMES, UNFINISHED, AdminService, Verb
 from sagas.console.commands.shared import (
     answer,
     by_option,
     confirm,
     dry_run_option,
+    duration_option,
     failure,
     filtered,
     json_option,
@@ -29,7 +30,7 @@ MAX_LISTED = 50
 
 
 def _one_or_many(verb: Verb, done: str, states: tuple[State, ...], about: str) -> click.Command:
-    asks = verb == "cancel"  # a retry undoes nothing, and repeats nothing on a guess
+    asks = verb != "retry"  # which ends nothing, and sends nothing before its time
 
     @click.command(verb, help=f"{about} Give RUN, or options that choose many runs.")
     @click.argument("run", required=False)
@@ -84,13 +85,22 @@ retry = _one_or_many(
 cancel = _one_or_many(
     "cancel", "cancelled", UNFINISHED, "Unwind a run that has not reached its pivot."
 )
+finish = _one_or_many(
+    "finish", "finished", UNFINISHED, "Complete a run early, and skip its remaining steps."
+)
+wake = _one_or_many("wake", "woken", UNFINISHED, "End a delay, a round's wait or a backoff now.")
 
 
 @click.command()
 @click.argument("run")
 @click.argument("operation")
-@click.argument("outcome", type=click.Choice(["done", "not-done", "rejected"]))
-@click.option("--result", metavar="JSON", help="With done: what the step would have returned.")
+@click.argument("outcome", type=click.Choice(OUTCOMES))
+@click.option(
+    "--result",
+    metavar="JSON",
+    help="With done or finish: the step's result. With again: its carry.",
+)
+@duration_option("--after", "With again: the wait before the next round, such as 3d.")
 @click.option("--new-key", is_flag=True, help="With not-done: retry under a new idempotency key.")
 @click.option(
     "--attempt",
@@ -106,6 +116,7 @@ def resolve(
     operation: str,
     outcome: str,
     result: str | None,
+    after: float | None,
     new_key: bool,
     attempt: int | None,
     reason: str,
@@ -118,7 +129,9 @@ def resolve(
     )
     found = service.find(run)
     try:
-        changed = service.resolve(found, operation, outcome, reason, value, new_key, attempt)
+        changed = service.resolve(
+            found, operation, outcome, reason, value, new_key, attempt, after=after or 0
+        )
     except InvalidInput as error:
         raise InvalidInput(f"{error}. See --result, which takes JSON, and --new-key") from None
     _report(service, "Resolved", changed)

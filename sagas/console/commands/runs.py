@@ -18,7 +18,7 @@ from sagas.console.commands.shared import (
     wants_json,
 )
 from sagas.core.errors import NotFound
-from sagas.core.state import State
+from sagas.core.state import DEFAULT_PRIORITY, State
 from sagas.store.queries import Filter
 
 
@@ -29,13 +29,23 @@ from sagas.store.queries import Filter
 @click.option(
     "--timeout", type=click.FloatRange(0), help="Seconds to wait at most; implies --wait."
 )
+@click.option(
+    "--priority",
+    default=DEFAULT_PRIORITY,
+    show_default=True,
+    type=click.IntRange(1, 5),
+    help="1 goes first.",
+)
+@click.option("--again", is_flag=True, help="Start a new run if this key's last one has failed.")
 @json_option
-def start(saga: str, source: str, wait: bool, timeout: float | None) -> None:
+def start(
+    saga: str, source: str, wait: bool, timeout: float | None, priority: int, again: bool
+) -> None:
     """Start a run and print its id. The input is JSON: an argument, a file or stdin."""
     service = open_service()
     service.saga(saga)
     text = read_source(source, service.engine.settings.storage.max_bytes)
-    run = service.start(saga, parsing.json_value(text, "the input"))
+    run = service.start(saga, parsing.json_value(text, "the input"), priority, again)
     if not wants_json():
         click.echo(run.id)
     if waits := wait or timeout is not None:

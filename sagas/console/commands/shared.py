@@ -111,11 +111,17 @@ def answer(data: object, text: str | Callable[[], object]) -> None:
 
 
 def duration_option(name: str, help: str) -> Callable[[F], F]:
+    return _parsed_option(name, "AGE", parsing.duration, help)
+
+
+def _parsed_option(
+    name: str, metavar: str, parse: Callable[[str], object], help: str
+) -> Callable[[F], F]:
     return click.option(
         name,
-        metavar="AGE",
+        metavar=metavar,
         help=help,
-        callback=lambda _, __, text: None if text is None else parsing.duration(text),
+        callback=lambda _, __, text: None if text is None else parse(text),
     )
 
 
@@ -129,16 +135,24 @@ def filtered(command: F) -> F:
     @click.option(
         "--step", type=NOT_BLANK, help="Only runs that are at this step, or failed at it."
     )
-    @click.option("--search", type=NOT_BLANK, help="Only runs whose key begins so.")
+    @click.option(
+        "--search", type=NOT_BLANK, help="Only runs whose key, or a part of it, begins so."
+    )
+    @click.option("--key", type=NOT_BLANK, help="Only runs with this key.")
+    @click.option(
+        "--label", "labels", multiple=True, metavar="NAME=VALUE", help="Only runs with this label."
+    )
+    @_parsed_option("--since", "TIME", parsing.moment, "Only runs started then or later, in UTC.")
+    @_parsed_option("--until", "TIME", parsing.moment, "Only runs started before.")
     @duration_option("--older-than", "Only runs started longer ago, such as 15m or 2d.")
     @duration_option("--newer-than", "Only runs started since.")
     @wraps(command)
-    def with_filter(states: tuple[str, ...], **options: Any) -> Any:
-        chosen = {
-            name: options.pop(name)
-            for name in ("saga", "step", "search", "older_than", "newer_than")
-        }
-        return command(where=Filter(states=tuple(map(State, states)), **chosen), **options)
+    def with_filter(states: tuple[str, ...], labels: tuple[str, ...], **options: Any) -> Any:
+        names = ("saga", "step", "search", "key", "since", "until", "older_than", "newer_than")
+        where = Filter(states=tuple(map(State, states)), **{n: options.pop(n) for n in names})
+        return command(
+            where=open_service().with_labels(where, labels) if labels else where, **options
+        )
 
     return with_filter  # type: ignore[return-value]
 

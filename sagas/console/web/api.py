@@ -11,16 +11,18 @@ from werkzeug.exceptions import BadRequest
 from werkzeug.wrappers import Response
 
 from sagas.console import parsing
+from sagas.console.admin_service import Verb
 from sagas.console.views import Changed, Overview, Page, RunView
 from sagas.console.web.request_context import RequestContext
 from sagas.core.errors import Conflict, InvalidInput
-from sagas.core.state import State
+from sagas.core.state import DEFAULT_PRIORITY, State
 from sagas.definition.codec import Codec
 from sagas.store.queries import Group
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_PAGE = 1000
-FILTERS = ("state", "saga", "step", "key", "search", "older_than", "newer_than")
+FILTERS: tuple[str, ...] = ("state", "saga", "step", "key", "search", "label")
+FILTERS += ("since", "until", "older_than", "newer_than")
 
 
 class Body(BaseModel):
@@ -30,6 +32,8 @@ class Body(BaseModel):
 class Start(Body):
     saga: str
     input: dict[str, Any]
+    priority: int = Field(default=DEFAULT_PRIORITY, ge=1, le=5, description="1 goes first.")
+    again: bool = Field(default=False, description="A new run if the key's last one has failed.")
 
 
 class Repair(Body):
@@ -39,8 +43,9 @@ class Repair(Body):
 
 class Resolution(Repair):
     operation: str
-    outcome: Literal["done", "not-done", "rejected"]
+    outcome: Literal["done", "finish", "not-done", "again", "rejected"]
     result: Any = None
+    after: float = Field(default=0, description="With again: seconds until the next round.")
     new_key: bool = False
     attempt: int | None = Field(
         default=None,
@@ -57,10 +62,13 @@ class Signal(Body):
 
 class Reply(Body):
     key: str
-    outcome: Literal["done", "rejected", "try-again", "not-done"]
+    outcome: Literal["done", "finish", "rejected", "again", "try-again", "not-done"]
     result: Any = None
     reason: str = ""
     id: str = ""
+    code: str | None = None
+    data: Any = None
+    after: float = 0
 
 
 @dataclass(frozen=True)
@@ -137,7 +145,7 @@ def list_runs(context: RequestContext) -> Page:
 @_endpoint("POST", "/runs")
 def start_run(context: RequestContext, body: Start) -> Started:
     """Starts a run (201), or returns the one that has this key and input (200)."""
-    run = context.service().start(body.saga, body.input)
+    run = context.service().start(body.saga, body.input, body.priority, body.again)
     return Started(run.id, run.created, run.status().state)
 
 
@@ -148,18 +156,19 @@ def get_run(context: RequestContext, run: str) -> RunView:
     return service.view(service.find(run), payloads)
 
 
-@_endpoint("POST", "/runs/<run>/retry")
-def retry_run(context: RequestContext, run: str, body: Repair) -> Changed:
-    """Gives a parked run fresh attempts."""
-    service = context.service(body.by)
-    return service.repair("retry", service.find(run), body.reason)
+def _repair_endpoint(verb: Verb, about: str) -> None:
+    def repair(context: RequestContext, run: str, body: Repair) -> Changed:
+        service = context.service(body.by)
+        return service.repair(verb, service.find(run), body.reason)
+
+    repair.__name__, repair.__doc__ = f"{verb}_run", about
+    _endpoint("POST", f"/runs/<run>/{verb}")(repair)
 
 
-@_endpoint("POST", "/runs/<run>/cancel")
-def cancel_run(context: RequestContext, run: str, body: Repair) -> Changed:
-    """Unwinds a run that has not reached its pivot."""
-    service = context.service(body.by)
-    return service.repair("cancel", service.find(run), body.reason)
+_repair_endpoint("retry", "Gives a parked run fresh attempts.")
+_repair_endpoint("cancel", "Unwinds a run that has not reached its pivot.")
+_repair_endpoint("finish", "Completes a run early, and skips its remaining steps.")
+_repair_endpoint("wake", "Ends a delay, a round's wait or a backoff now.")
 
 
 @_endpoint("POST", "/runs/<run>/resolve")
@@ -167,7 +176,7 @@ def resolve_operation(context: RequestContext, run: str, body: Resolution) -> Ch
     """Says what an operation really did."""
     said = (body.operation, body.outcome, body.reason, body.result, body.new_key, body.attempt)
     service = context.service(body.by)
-    return service.resolve(service.find(run), *said)
+    return service.resolve(service.find(run), *said, after=body.after)
 
 
 @_endpoint("POST", "/runs/<run>/erase")
@@ -193,9 +202,7 @@ def send_signal(context: RequestContext, run: str, name: str, body: Signal) -> C
 @_endpoint("POST", "/replies")
 def reply(context: RequestContext, body: Reply) -> Acknowledged:
     """Answers for the operation that has this idempotency key. A repeat changes nothing."""
-    return Acknowledged(
-        context.service().reply(body.key, body.outcome, body.result, body.reason, body.id)
-    )
+    return Acknowledged(context.service().reply(**dict(body)))
 
 
 @_endpoint("GET", "/groups", *FILTERS)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sagas.api.status import OperationStatus
+from sagas.api.operation_status import OperationStatus
 from sagas.console.admin_service import AdminService
 from sagas.console.views import Attempt, RunView
 from sagas.core.state import RESTING, State

@@ -7,18 +7,17 @@ from typing import Any
 from werkzeug.exceptions import Forbidden
 from werkzeug.wrappers import Request
 
+from sagas.api.listing import states
 from sagas.console import parsing
 from sagas.console.admin_service import AdminService
 from sagas.console.web.access import Access
-from sagas.core.errors import InvalidInput
-from sagas.core.state import State
-from sagas.definition.names import suggestion
 from sagas.store.queries import Filter
 
 _FILTERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("saga", "step", "search"), str.strip),
     "key": str,  # whose spaces count
     **dict.fromkeys(("older_than", "newer_than"), parsing.duration),
+    **dict.fromkeys(("since", "until"), parsing.moment),
 }
 
 
@@ -46,12 +45,11 @@ class RequestContext:
             kept = (each for each in values if each.strip() or not from_form)
             return [parsing.not_blank(each, name) for each in kept]
 
-        for state in set(given("state")) - {*State}:
-            raise InvalidInput(f"{state[:40]!r} is not a state. {suggestion(state, State)}")
         chosen: dict[str, Any] = {
             name: parse(values[0]) for name, parse in _FILTERS.items() if (values := given(name))
         }
-        return Filter(states=tuple(map(State, given("state"))), **chosen)
+        where = Filter(states=states(given("state")) if given("state") else (), **chosen)
+        return self.service().with_labels(where, given("label"))
 
     def wants_payloads(self) -> bool:
         wanted = self.request.args.get("payloads", "").lower() in ("1", "true")

@@ -90,7 +90,7 @@ class Attempt:
 
     def _has_failed(self, outcome: Outcome) -> bool:
         answers = self._lookup and outcome in (Outcome.NOT_DONE, Outcome.REJECTED)
-        return not (answers or outcome in EFFECTS or outcome is Outcome.HANDED_BACK)
+        return not (answers or outcome in (*EFFECTS, Outcome.AGAIN, Outcome.HANDED_BACK))
 
 
 _current: ContextVar[Attempt | None] = ContextVar("sagas_attempt", default=None)

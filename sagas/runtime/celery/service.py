@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from secrets import token_hex
 from time import monotonic
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from celery import Celery, Task, shared_task
 
 from sagas.core.events import Answer, Outcome
-from sagas.definition.calls import Call, clipped, describe
+from sagas.definition.calls import TASK_FAILED, Call, clipped, describe
 from sagas.definition.context import Context
 from sagas.definition.participants import Participant
 from sagas.runtime import tracing
@@ -89,7 +90,7 @@ def _obey(
         return _SKIPPED
     # Counted from before the claim, on this machine's own clock, so it errs early.
     deadline = asked_at + grant.seconds
-    answer = Answer(Outcome.UNKNOWN, "its task failed")
+    answer = TASK_FAILED
 
     def perform() -> tuple[Answer, BaseException | None]:
         nonlocal answer
@@ -116,8 +117,10 @@ def _obey(
 def bound(services: Services, participant: Participant, command: Command, grant: Grant) -> Call:
     to, storage = command.address, services.storage_for(participant.name)
     fields = {name: value for name, value in grant if name in Context.__dataclass_fields__}
-    context = Context(run_id=to.run_id, **fields)
-    return participant.call(command.data, context, to.lookup, grant.follows_unknown, storage)
+    context = partial(Context, run_id=to.run_id, **fields)
+    return participant.call(
+        command.data, context, command.carry, to.lookup, grant.follows_unknown, storage
+    )
 
 
 def call_participant(

@@ -6,6 +6,7 @@ from secrets import token_hex
 
 from sagas.core.draft import work_of
 from sagas.core.events import Answer, ClaimRequested, Outcome, ReconcileResult, Report, Work
+from sagas.core.plan import action_of
 from sagas.definition.arguments import Arguments
 from sagas.definition.calls import describe
 from sagas.runtime import headers
@@ -52,7 +53,14 @@ def command_for(engine: Engine, snapshot: Snapshot, work: Work) -> Command:
     service = engine.settings.services.storage_for(work.remote).keyring
     address = Address(**{name: getattr(work, name) for name in Address.model_fields})
     data = own.pass_on(arguments.json(), service)
-    return Command(address=address, data=data, sent_at=snapshot.now, headers=headers.stored_in(run))
+    carry = run.operations[action_of(work.operation)].carry
+    return Command(
+        address=address,
+        data=data,
+        sent_at=snapshot.now,
+        headers=headers.stored_in(run),
+        carry=carry and own.resealed(carry, service),
+    )
 
 
 def _send(engine: Engine, taken: Sequence[Ready], resent: bool) -> None:

@@ -3,11 +3,11 @@
 from typing import Annotated, Any, Literal, TypeVar
 
 from kombu import Queue
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 
 from sagas.core.events import Answer, Outcome
 from sagas.core.keys import task_name
-from sagas.definition.calls import MAX_REASON
+from sagas.definition.calls import MAX_CODE, MAX_REASON
 from sagas.definition.context import Event
 from sagas.definition.durations import LONGEST
 from sagas.definition.tracebacks import MAX_TRACEBACK
@@ -52,6 +52,7 @@ class Command(Envelope):
     data: dict[str, Any]
     sent_at: float = 0  # on the database's clock
     headers: str = ""  # the run's, encoded
+    carry: str | None = None  # encoded
 
 
 class Said(Envelope):
@@ -63,6 +64,10 @@ class Said(Envelope):
     network_error: bool = False
     new_key: bool = False
     error: Annotated[str, Field(max_length=MAX_TRACEBACK)] = ""
+    code: Annotated[str, Field(max_length=MAX_CODE)] = ""
+    data: str | None = None
+    finishes: bool = False
+    progress: tuple[FiniteFloat, FiniteFloat] | None = None
 
     @classmethod
     def of(cls, answer: Answer) -> "Said":
@@ -120,6 +125,7 @@ class Grant(Envelope):
     action_key: Uuid
     deadline: AwareDatetime
     event: Event | None
+    round: Count = 1
 
 
 class Response(Envelope):

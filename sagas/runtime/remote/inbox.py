@@ -16,6 +16,7 @@ from sagas.core.errors import InvalidInput, NotFound, Refused, SagaError
 from sagas.core.events import Answer, ClaimRequested, Outcome, ReconcileResult, Report
 from sagas.core.plan import COMPENSATE, action_of, handler_of
 from sagas.core.state import Attempt, Claim, RunState, Standing
+from sagas.definition import data as untyped
 from sagas.definition.arguments import context_of
 from sagas.definition.calls import describe, follows_unknown
 from sagas.definition.codec import Validated
@@ -193,7 +194,11 @@ def reported(engine: Engine, to: Address, answer: Answer) -> Answer:
     try:
         return _received(engine, to.saga, to.operation, to.lookup, answer, validated=True)
     except (SagaError, ValueError, TypeError) as error:
-        return Answer(Outcome.DONE, describe(error))
+        if answer.outcome is Outcome.DONE:
+            return Answer(Outcome.DONE, describe(error), finishes=answer.finishes)
+        if answer.outcome is Outcome.AGAIN:
+            return Answer(Outcome.UNBOUND, describe(error))
+        return replace(answer, value=None, emits="", data=None, error=describe(error))
 
 
 def _received(
@@ -201,18 +206,19 @@ def _received(
 ) -> Answer:
     """The service's result, held to the stub's annotation and sealed with our own key."""
     policy, settings = _stub(engine, saga, operation, lookup).policy, engine.settings
+    command = policy.remote_lookup if lookup else policy.remote
+    keyring = settings.services.storage_for(command).keyring
+    data = untyped.encode(untyped.decode(answer.data, keyring), settings.storage, "its data")
     if answer.outcome is not Outcome.DONE or answer.value is None:
-        return replace(answer, value=None, emits="")
+        return replace(answer, value=None, emits="", data=data)
     definition = engine.sagas[saga]
     step = definition.steps.get(handler_of(operation))
-    keyring = settings.services.storage_for(
-        policy.remote_lookup if lookup else policy.remote
-    ).keyring
     value = step.restore(answer.value, answer.emits, keyring) if step else None
     if validated and not isinstance(value, BaseModel | None):
         value = Validated(value)
     done = definition.done(operation, value, settings.storage)
-    return replace(done, reason=done.reason or answer.reason)
+    said = {"finishes": done.finishes or answer.finishes, "progress": answer.progress}
+    return replace(done, reason=done.reason or answer.reason, **said)
 
 
 def _stub(engine: Engine, saga: str, operation: str, lookup: bool) -> TaskInfo:

@@ -5,12 +5,13 @@ No run is rewritten: one that has a row for each operation is still a valid run.
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from alembic import op
 from sqlalchemy import Boolean, Column, Double, Integer, PrimaryKeyConstraint, Text, text
 
-from sagas.core.keys import task_name
+from sagas.core.keys import key_label, task_name
 
 revision = "0002"
 down_revision = "0001"
@@ -48,6 +49,8 @@ def upgrade() -> None:
     op.add_column("sagas_runs", Column("history", Text, nullable=False, server_default=""))
     op.rename_table("sagas_tallies", "sagas_counters")
     _create_tables()
+    _index_runs()
+    _label_parts_of_keys()
     _move_leases()
     _move_limits(vacated=_move_messages())
     _mark_items_of_flows()
@@ -65,6 +68,7 @@ def _create_tables() -> None:
         "sagas_work",
         *_required(_BYTEWISE, "id", "queue", "task", "run_id"),
         *_required(Integer, "priority", default="3"),
+        *_required(Integer, "tenant", default="0"),
         *_required(Text, "operation"),
         *_required(Integer, "number"),
         *_required(Boolean, "remote"),
@@ -73,7 +77,7 @@ def _create_tables() -> None:
         Column("problem", Text),
         PrimaryKeyConstraint("id"),
     )
-    op.create_index("sagas_work_lane", "sagas_work", ["queue", "task", "priority", "id"])
+    op.create_index("sagas_work_lane", "sagas_work", ["queue", "task", "priority", "tenant", "id"])
     op.create_table(
         "sagas_outbox",
         *_required(_BYTEWISE, "id"),
@@ -102,6 +106,51 @@ def _create_tables() -> None:
     _insert("sagas_compatibility", [{"oldest_revision": revision}])
 
 
+def _index_runs() -> None:
+    _say("Indexing the runs")
+    op.add_column("sagas_runs", *_required(Integer, "generation", default="0"))
+    for name in ("sagas_runs_key", "sagas_runs_state"):
+        op.drop_index(name, "sagas_runs")
+    op.create_index("sagas_runs_key", "sagas_runs", ["key", "saga", "generation"], unique=True)
+    for name, columns in (("state", ["state"]), ("saga", ["saga", "state"])):
+        where = text("state IS NOT NULL")
+        op.create_index(
+            f"sagas_runs_{name}", "sagas_runs", [*columns, "created_at"], postgresql_where=where
+        )
+
+
+def _label_parts_of_keys() -> None:
+    op.create_table(
+        "sagas_labels",
+        *_required(_BYTEWISE, "run_id", "name", "value"),
+        *_required(Double, "created_at"),
+        PrimaryKeyConstraint("run_id", "name", "value"),
+    )
+    query = (
+        "SELECT id, key, created_at FROM sagas_runs WHERE key LIKE '[\"%' "
+        f"AND state NOT LIKE 'pruned %' AND id > :last ORDER BY id LIMIT {BATCH}"
+    )
+    last = ""
+    while runs := _run(query, {"last": last}).all():
+        rows = [
+            {"run_id": id, "name": key_label(place), "value": part, "created_at": at}
+            for id, key, at in runs
+            for place, part in enumerate(_parts_of(key))
+        ]
+        _insert("sagas_labels", rows)
+        last = runs[-1][0]
+    op.create_index("sagas_labels_value", "sagas_labels", ["value", "name", "created_at"])
+
+
+def _parts_of(key: str) -> list[str]:
+    """A key of one field may only look like a list."""
+    with suppress(ValueError):
+        parts: list[str] = json.loads(key)
+        if all(isinstance(each, str) and each.isprintable() for each in parts):
+            return parts
+    return []
+
+
 def _move_leases() -> None:
     """The workers have stopped, so their leases say nothing any more."""
     op.drop_table("sagas_leases")
@@ -111,6 +160,7 @@ def _move_leases() -> None:
         *_required(Double, "until"),
         *_required(Text, "claims", "working_on"),
         Column("capabilities", Text),
+        Column("progress", Text),
         PrimaryKeyConstraint("id"),
     )
 

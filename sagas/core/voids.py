@@ -1,0 +1,61 @@
+"""Withdraws a request that was accepted, once its time is up or the run no longer wants it."""
+
+from math import inf
+
+from sagas.core.draft import Draft
+from sagas.core.moves import UNWANTED, is_wanted
+from sagas.core.plan import action_of, is_void
+from sagas.core.state import Cause, Code, Operation, Phase, Refusal, Standing
+
+
+def begin(draft: Draft, action: Operation) -> None:
+    run, name = draft.run, draft.plan.void(action.name)
+    accepted = [each for each in action.in_doubt if each.accepted]
+    if not (name and accepted) or run.is_being_voided(action):
+        return
+    latest = accepted[-1]
+    if action.void and run.operations[action.void].withdraws >= latest.number:
+        return  # that was refused, so the outcome is left to the usual rules
+    if all(each.accepted for each in action.having(Standing.RUNNING)):
+        # Rule: a void is sent for a request that is no longer awaited.
+        if latest.standing is Standing.UNKNOWN or not _is_awaited(draft, action):
+            action.void = f"{name}:{latest.number}" if action.void else name
+            void = draft.open(action.void)
+            void.withdraws, action.lookup = latest.number, None
+
+
+def conclude(draft: Draft, void: Operation) -> None:
+    """What the end of a void means for its action."""
+    if not is_void(void.name) or void.phase is Phase.OPEN or not void.withdraws:
+        return
+    action = draft.edit(action_of(void.name))
+    if void.phase is Phase.FAILED:
+        action.waiting_since = draft.now
+        return
+    number, void.withdraws = void.withdraws, 0
+    request = max(
+        (each for each in action.attempts if each.number <= number),
+        key=lambda each: each.number,
+        default=None,
+    )
+    if request is None:  # of a round long past
+        return
+    action.voided_key, action.tolerated = request.key, False
+    for each in action.in_doubt:
+        # Under a key that the provider remembered, all requests were the one that is withdrawn.
+        landed_by = (each.stopped_at or inf) + each.settle
+        is_same = each.key == request.key and landed_by < action.key_expiry(each.key)
+        if each is request or is_same:
+            each.standing, each.answered = Standing.JUDGED, each.answered or each.accepted
+            each.stopped_at = each.stopped_at or draft.now
+    if action.hold and action.hold.cause is Cause.UNKNOWN:
+        action.hold = None
+    if action.phase is Phase.OPEN and action.rejection is None and action.key == request.key:
+        is_late = _is_awaited(draft, action)
+        action.rejection = "no reply came in time, so it was voided" if is_late else UNWANTED
+        action.refusal = Refusal(Code.TIMEOUT if is_late else "")
+
+
+def _is_awaited(draft: Draft, action: Operation) -> bool:
+    run = draft.run
+    return is_wanted(run, action.name) and (not run.progress.cancelling or run.past_pivot)
