@@ -1,6 +1,7 @@
 """Takes a request: who is asking, may they, which endpoint, and what an error looks like."""
 
 from importlib.resources import files
+from pathlib import PurePath
 from secrets import token_hex
 from typing import Any
 
@@ -9,7 +10,7 @@ from werkzeug.utils import redirect
 from werkzeug.wrappers import Request, Response
 
 from sagas.console.views import Health
-from sagas.console.web import api, openapi, pages, routing
+from sagas.console.web import api, openapi, pages, rendering, routing, run_page
 from sagas.console.web.access import CSRF, SESSION, Access, Tokens, check_not_forged, session_of
 from sagas.console.web.request_context import RequestContext
 from sagas.core import errors
@@ -23,7 +24,11 @@ _STATUS = {
     errors.Refused: 409,
     errors.InvalidInput: 422,
 }
-_STATIC = {"app.css": "text/css", "app.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_STATIC = {
+    each.name: _TYPES[PurePath(each.name).suffix]
+    for each in (files(__package__) / "static").iterdir()
+}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
@@ -41,11 +46,8 @@ class Site:
         self._own_tokens = tokens
         self._open = (_static, _health, self._log_in)
         routes: list[tuple[str, str, routing.View]] = [
-            ("GET", "/", pages.overview),
-            ("GET", "/runs", pages.runs),
-            ("GET", "/runs/", pages.runs),
-            ("GET", "/runs/<run>", pages.show_run),
-            ("POST", "/runs/<run>", pages.repair_run),
+            *pages.ROUTES,
+            *run_page.ROUTES,
             ("POST", "/login", self._log_in),
             ("GET", f"/static/<any({', '.join(map(repr, _STATIC))}):name>", _static),
             ("GET", "/health", _health),
@@ -116,11 +118,11 @@ class Site:
         elif status == 401 and self._own_tokens:
             tried = "token" in context.request.values
             after = routing.encoded(context.request.environ, path)
-            response = pages.page(
+            response = rendering.page(
                 context, "login", status, message=message if tried else None, next=after
             )
         else:
-            response = pages.page(context, "error", status, message=message)
+            response = rendering.page(context, "error", status, message=message)
         if status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response

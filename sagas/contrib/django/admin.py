@@ -1,28 +1,24 @@
 """Runs in the Django admin: read-only, with the repairs for those who have that permission."""
 
-import json
 from datetime import UTC, datetime
 from typing import Any
 
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
-from django.template.response import TemplateResponse
+from django.http import HttpRequest, HttpResponse
 
-from sagas.api.run import get
-from sagas.console import actions, render
+from sagas.console import render
 from sagas.console.admin_service import AdminService, Verb
 from sagas.contrib.django import selection
 from sagas.contrib.django.connections import saga_alias
 from sagas.contrib.django.models import Run, may_repair, may_view
-from sagas.core.errors import InvalidInput, NotFound, Refused
+from sagas.contrib.django.run_page import RunPageAdmin
 from sagas.core.state import State
 
 
 @admin.register(Run)
-class RunAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class RunAdmin(RunPageAdmin):
     list_display = ("key", "saga", "state", "at", "error", "started")
     list_filter = ("state", "saga")
     search_fields = ("id__exact", "key__startswith")
@@ -50,36 +46,6 @@ class RunAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     @admin.display(ordering="id")
     def started(self, run: Run) -> datetime:
         return datetime.fromtimestamp(run.created_at, UTC)
-
-    def change_view(self, request: HttpRequest, object_id: str, *_: Any, **__: Any) -> HttpResponse:
-        repairs = may_repair(request.user)
-        if not self.has_view_permission(request) or (request.method == "POST" and not repairs):
-            raise PermissionDenied
-        service = AdminService(request.user.get_username())
-        try:
-            run = get(object_id)
-        except NotFound as error:
-            raise Http404(str(error)) from None
-        if request.method == "POST":
-            try:
-                actions.perform(service, run, request.POST.dict())
-                messages.success(request, f"The run is now {run.status().state}.")
-            except (Refused, InvalidInput, NotFound) as error:
-                messages.error(request, f"Nothing was changed: {error}")
-            return HttpResponseRedirect(request.path)
-        view = service.view(run, payloads=repairs and "payloads" in request.GET)
-        operations = [(each, render.remark(each)) for each in render.listed_operations(view)]
-        offered = actions.offered(view) if repairs else []
-        return self._page(
-            request,
-            "run",
-            f"{view.saga} {view.key}",
-            run=view,
-            operations=operations,
-            repairs=offered,
-            may_repair=repairs,
-            payloads=view.payloads and json.dumps(view.payloads, indent=2, ensure_ascii=False),
-        )
 
     @admin.action(description="Retry selected runs", permissions=["repair"])
     def retry(self, request: HttpRequest, runs: QuerySet[Run]) -> HttpResponse | None:
@@ -117,7 +83,3 @@ class RunAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         title = f"{verb.capitalize()} {render.counted(len(ids))}?"
         first = self.get_queryset(request).filter(id__in=ids[:20]).order_by("-id")
         return self._page(request, "confirm", title, runs=first, fields=fields)
-
-    def _page(self, request: HttpRequest, name: str, title: str, **values: Any) -> HttpResponse:
-        context = {**self.admin_site.each_context(request), "opts": self.opts, "title": title}
-        return TemplateResponse(request, f"admin/sagas/{name}.html", context | values)

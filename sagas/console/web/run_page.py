@@ -1,0 +1,54 @@
+"""The page of one run, and its repairs."""
+
+from datetime import UTC, datetime
+
+from werkzeug.utils import redirect
+from werkzeug.wrappers import Response
+
+from sagas.api.run import Run
+from sagas.console import actions, render
+from sagas.console.web import drawing
+from sagas.console.web.rendering import page
+from sagas.console.web.request_context import RequestContext
+from sagas.console.web.routing import View
+from sagas.core.errors import InvalidInput, Refused
+
+MAX_HISTORY = 300
+
+
+def show_run(context: RequestContext, run: str) -> Response:
+    return _run_page(context, context.service().find(run))
+
+
+def repair_run(context: RequestContext, run: str) -> Response:
+    form, found = context.request.form, context.service().find(run)
+    try:
+        actions.perform(context.service(form.get("by", "").strip()), found, form)
+    except (Refused, InvalidInput) as error:
+        return _run_page(context, found, str(error))
+    return redirect(f"{context.base}/runs/{found.id}", 303)
+
+
+def _run_page(context: RequestContext, run: Run, refusal: str | None = None) -> Response:
+    service = context.service()
+    view = service.view(run, context.wants_payloads())
+    return page(
+        context,
+        "run",
+        409 if refusal else 200,
+        run=view,
+        refusal=refusal,
+        actions=actions.offered(view) if context.may_repair else [],
+        operations=list(render.listed_operations(view)),
+        graph=drawing.graph(view),
+        node=(drawing.WIDTH, drawing.HEIGHT),
+        axis=drawing.axis(view, datetime.now(UTC)),
+        history=view.history[-MAX_HISTORY:],
+        flower=service.engine.settings.flower_url,
+    )
+
+
+ROUTES: list[tuple[str, str, View]] = [
+    ("GET", "/runs/<run>", show_run),
+    ("POST", "/runs/<run>", repair_run),
+]

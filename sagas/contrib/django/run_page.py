@@ -1,0 +1,51 @@
+"""The admin's page of one run, and its repairs."""
+
+import json
+from typing import Any
+
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+
+from sagas.api.run import get
+from sagas.console import actions, render
+from sagas.console.admin_service import AdminService
+from sagas.contrib.django.models import may_repair
+from sagas.core.errors import InvalidInput, NotFound, Refused
+
+
+class RunPageAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    def change_view(self, request: HttpRequest, object_id: str, *_: Any, **__: Any) -> HttpResponse:
+        repairs = may_repair(request.user)
+        if not self.has_view_permission(request) or (request.method == "POST" and not repairs):
+            raise PermissionDenied
+        service = AdminService(request.user.get_username())
+        try:
+            run = get(object_id)
+        except NotFound as error:
+            raise Http404(str(error)) from None
+        if request.method == "POST":
+            try:
+                actions.perform(service, run, request.POST.dict())
+                messages.success(request, f"The run is now {run.status().state}.")
+            except (Refused, InvalidInput, NotFound) as error:
+                messages.error(request, f"Nothing was changed: {error}")
+            return HttpResponseRedirect(request.path)
+        view = service.view(run, payloads=repairs and "payloads" in request.GET)
+        operations = [(each, render.remark(each)) for each in render.listed_operations(view)]
+        offered = actions.offered(view) if repairs else []
+        return self._page(
+            request,
+            "run",
+            f"{view.saga} {view.key}",
+            run=view,
+            operations=operations,
+            repairs=offered,
+            may_repair=repairs,
+            payloads=view.payloads and json.dumps(view.payloads, indent=2, ensure_ascii=False),
+        )
+
+    def _page(self, request: HttpRequest, name: str, title: str, **values: Any) -> HttpResponse:
+        context = {**self.admin_site.each_context(request), "opts": self.opts, "title": title}
+        return TemplateResponse(request, f"admin/sagas/{name}.html", context | values)
