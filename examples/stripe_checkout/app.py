@@ -8,7 +8,7 @@ from flask.typing import ResponseReturnValue
 
 import sagas
 from examples.stripe_checkout import webhook
-from examples.stripe_checkout.checkout import find_payment, order
+from examples.stripe_checkout.checkout import order
 
 app = Celery("checkout")
 sagas.install(app, embedded=os.environ.get("SHOP_DATA", ".sagas"))
@@ -32,10 +32,9 @@ def show_order(run_id: object) -> ResponseReturnValue:
         status = sagas.get(str(run_id)).status()
     except sagas.NotFound:
         return {"error": "there is no such order"}, 404
-    pay, intent = status.steps["pay"], None
-    if pay.state == "accepted" and pay.idempotency_key:
-        intent = find_payment(CUSTOMER, pay.idempotency_key)
-    return {"state": status.state, "client_secret": intent.client_secret if intent else None}
+    pay = status.steps["pay"]
+    secret = pay.data["client_secret"].get_secret_value() if pay.state == "accepted" else None
+    return {"state": status.state, "client_secret": secret}
 
 
 @web.post("/stripe")

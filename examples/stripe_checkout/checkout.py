@@ -4,10 +4,11 @@ import os
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
 import requests
 import stripe
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, PositiveInt, SecretStr
 
 import sagas
 from sagas.contrib.http import HTTP
@@ -70,12 +71,23 @@ def pay(ctx: sagas.Context, customer: str, payment_method: str, cents: int) -> s
     )
     if intent.status == "succeeded":
         return intent.id
-    return sagas.Accepted(within=TIME_TO_AUTHENTICATE)
+    data = {"intent": intent.id, "client_secret": SecretStr(intent.client_secret or "")}
+    return sagas.Accepted(within=TIME_TO_AUTHENTICATE, data=data)
+
+
+@pay.void(idempotent=True, timeout=TIMEOUT)
+def cancel_payment(data: dict[str, Any]) -> sagas.Rejected | None:
+    """When the customer has walked away from the challenge, or the order is cancelled."""
+    intent = api().v1.payment_intents.retrieve(data["intent"])
+    if intent.status in ("succeeded", "processing"):
+        return sagas.Rejected("the customer has paid")
+    withdraw(intent)
+    return None
 
 
 @pay.reconcile
 def look_up_payment(ctx: sagas.Context, customer: str) -> object:
-    """Asked after a lost reply, and when no webhook has come in time."""
+    """Asked after a lost reply, and when it was too late to cancel and no webhook has come."""
     intent = find_payment(customer, ctx.idempotency_key)
     if intent is None:
         return sagas.NotDone()
@@ -94,7 +106,7 @@ def withdraw(intent: stripe.PaymentIntent) -> sagas.Rejected:
         api().v1.payment_intents.cancel(intent.id)  # raises if it has just been paid
     error = intent.last_payment_error
     code = getattr(error, "decline_code", None) or getattr(error, "code", None)
-    return sagas.Rejected(code or "abandoned")
+    return sagas.Rejected(code or "abandoned", code=code)
 
 
 @pay.compensate(provider=STRIPE, timeout=TIMEOUT)

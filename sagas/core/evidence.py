@@ -85,7 +85,7 @@ def finding(draft: Draft, event: ReconcileResult) -> None:
     if lookup is None and (answer.outcome is not Outcome.DONE or operation.phase is Phase.DONE):
         return  # a repeat, or a lookup that was given up and proves nothing
     if lookup:
-        _end_lookup(draft, operation, answer.after)
+        _end_lookup(draft, operation, None if answer.outcome is Outcome.AGAIN else answer.after)
     denies = answer.outcome in (Outcome.NOT_DONE, *REFUSALS)
     # Rule: a reconciler's NotDone is believed only when quiet.
     too_early = denies and not (lookup and lookup.quiet)

@@ -104,7 +104,6 @@ def _obstacle_to_unwinding(run: RunState) -> str | None:
         return "the run has already failed and been rolled back"
     if run.unwinding:
         return "the run is already unwinding"
-    # Rule: cancel is refused after the pivot.
     for pivot in run.pivots:
         if pivot.phase is Phase.DONE:
             return f"the pivot {pivot.name} is done, so the run can only go forward"

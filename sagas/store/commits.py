@@ -176,7 +176,8 @@ class Commits:
     def _insert_runs(self) -> Any:
         given = dict.fromkeys(("key", "input", "generated", "parent_id"), Text)
         new = self._run_rows(**given, generation=Integer)
-        clock = select(self._dialect.clock).scalar_subquery()  # read once, so that ids order them
+        # Read once, so that ids order the runs of one statement, and their labels have that time.
+        clock = select(select(self._dialect.clock.label("at")).cte("now").c.at).scalar_subquery()
         copied = ("id", "state", "progress", "operations", "steps", "error", "generation", *given)
         values = {
             **{name: new[name] for name in copied},

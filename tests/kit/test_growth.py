@@ -8,6 +8,7 @@ from pydantic import BaseModel
 import sagas
 from sagas import Accepted, Context, Done, Flow, Rejected, Retry, Saga, TryAgain
 from sagas.runtime import registry
+from sagas.testing import later
 from sagas.testing.memory import MemoryDatabase
 
 
@@ -45,6 +46,25 @@ def names_an_earlier_list(sandbox, size):
     saga.step(name="price", each={"item": "items"})(lambda item: 1)
     saga.step(name="share", each={"item": "items"})(lambda item, price: len(price))
     assert sandbox.run(saga, job(size)).result("share") == [size] * size
+
+
+def rounds(sandbox, size):
+    saga = Saga("rounds", input=Job, key="key")
+
+    @saga.step(rounds=size)
+    def ask(ctx: Context) -> Accepted:
+        later(1, lambda: sagas.reply(ctx.idempotency_key, sagas.Again(carry=1), id=ctx.round))
+        return Accepted(60)
+
+    assert sandbox.run(saga, job(size)).steps["ask"].round == size
+
+
+def items_fall_back(sandbox, size):
+    saga = Saga("falls", input=Job, key="key")
+    one = saga.step(name="one", each={"item": "items"})(lambda item: Rejected())
+    one.fallback(name="other")(lambda item: item).compensate(lambda result: None)
+    saga.step(name="end")(lambda: Rejected("undo it all"))
+    assert sandbox.run(saga, job(size)).state == "failed"
 
 
 def retries(sandbox, size):
@@ -88,7 +108,9 @@ def flow_events(sandbox, size):
     assert len(heard) == size
 
 
-@pytest.mark.parametrize("play", [unwinds, names_an_earlier_list, retries, replies, flow_events])
+@pytest.mark.parametrize(
+    "play", [unwinds, rounds, items_fall_back, names_an_earlier_list, retries, replies, flow_events]
+)
 def test_work_grows_no_faster_than_the_run(sandbox, monkeypatch, play):
     database, passed = registry.current().memory, []
 

@@ -67,7 +67,7 @@ def test_every_failure(fake, given, answers, webhooks, faults):
 
     customer(fake, *answers, webhooks=webhooks)
     found = explore(order, given, world=world, invariant=books_balance, faults=faults)
-    assert faults == 1 or found.unreached == []
+    assert faults == 1 or set(found.unreached) <= {"pay.void"}
     assert all(place.startswith("pay.compensate") for place in found.parked)
 
 
@@ -76,7 +76,7 @@ def test_every_failure(fake, given, answers, webhooks, faults):
     [
         (DECLINED, [], "CardError (402, insufficient_funds)"),
         (CHALLENGED, [False, True], "payment_intent_authentication_failure"),
-        (CHALLENGED, [], "abandoned"),
+        (CHALLENGED, [], "no reply came in time, so it was voided"),
     ],
 )
 def test_a_refused_payment_says_why_and_cannot_be_paid_later(sandbox, fake, card, answers, reason):

@@ -14,6 +14,11 @@ def commit(world, run, effects):
         if entry.event == "claimed" and run.plan.action(entry.operation):
             _may_be_sent(world, run, run.operations[entry.operation])
         _follow_sleep(world, run, entry)
+    if run.unwinding and run.id not in world.unwinding:
+        world.unwinding.add(run.id)
+        if any(world.providers.standing[run.id, name] for name in run.plan.pivots):
+            if not world.providers.sent_after_stopping:
+                raise Violation("the run has begun to unwind, and its pivot stands")
     if any(work.priority != world.priority for work in effects.send):
         raise Violation("work has lost the priority of its run, or of that run's parent")
     holders = [each for each in world.runs.values() if each.progress.locking is Locking.HOLDING]

@@ -53,7 +53,6 @@ RULES = {
     "an unknown outcome is established even if the operation is no longer wanted": (
         give_way_to_check(2)
     ),
-    "cancel is refused after the pivot": skip,
     "a failure after the pivot parks": never,
     "a pivot's late success parks": never,
     "the outcome of a best-effort step with a compensation is established": drop_operand(1),
@@ -75,14 +74,14 @@ RULES = {
 
 # Tried first, to spare the search. When the simulation changes, a test's output has the new seed.
 FOUND_LATE = {
-    "a late error past the key's expiry parks": 20231,
-    "nothing is sent without the run's locks": 6284,
-    "a reply speaks for one attempt only if it cannot be another's": 1567,
-    "a late success reopens its item": 1495,
-    "a late error voids a denial in progress": 1155,
-    "a refused key is replaced only when no attempt is in doubt": 1011,
-    "a late error from a judged attempt parks": 1010,
-    REJECTED: 606,
+    "a round ends only when no attempt is in doubt": 13649,
+    "the success of a second alternative parks": 10568,
+    "a late error voids a denial in progress": 9609,
+    "a late success reopens its item": 7937,
+    "a late error past the key's expiry parks": 5950,
+    "a compensation waits for stragglers": 3721,
+    "nothing is sent without the run's locks": 2825,
+    REJECTED: 2302,
 }
 
 

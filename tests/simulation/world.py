@@ -16,7 +16,7 @@ from sagas.core.plan import PREPARE, action_of, handler_of, is_void, step_of
 from sagas.core.state import Attempt, Locking, Parent, Progress, RunState, Standing
 from tests.simulation import judge, operators
 from tests.simulation.plans import Plans
-from tests.simulation.providers import ERROR, NOT_DONE, TRY_AGAIN, Providers, Violation
+from tests.simulation.providers import ERROR, NOT_DONE, REJECTED, TRY_AGAIN, Providers, Violation
 
 LEASE = 10
 TROUBLED_STEPS = 260
@@ -46,7 +46,7 @@ class World:
         self.actors, self.timers, self.numbers, self.answers = [], [], count(), {}
         self.written_off = set()  # child runs that an operator has answered for
         self.down_until, self.deployed = 0, {}
-        self.priority, self.asleep_until = random.randint(1, 5), {}
+        self.priority, self.asleep_until, self.unwinding = random.randint(1, 5), {}, set()
 
     def play(self):
         locks = ("account",) if not self.plans.root.flow and self.random.random() < 0.12 else ()
@@ -264,7 +264,8 @@ class World:
                 done, shape=self.plans.shapes[run.plan.saga, step_of(name)]
             ), nothing
         if not isinstance(claim, Attempt):
-            found = done if providers.shows(operation, claim.key) else NOT_DONE
+            denial = REJECTED if run.plan.policy(name).rounds and self.trouble(0.3) else NOT_DONE
+            found = done if providers.shows(operation, claim.key) else denial
             return ERROR if self.lookups_fail or self.trouble(0.15) else found, nothing
         if step and step.child:
             child = self.new_id()

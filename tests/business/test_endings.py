@@ -1,0 +1,232 @@
+"""Finishing early, deadlines, and voids."""
+
+import json
+from decimal import Decimal
+
+import pytest
+from pydantic import SecretStr
+from pydantic_core import to_json
+
+import sagas
+from sagas import Accepted, Done, Failure, Finish, Refused, Rejected
+from sagas.console.admin_service import AdminService
+from tests.business.conftest import JOB, Job, check_errors, new_saga, states
+
+
+def test_finish_skips_the_rest_and_is_the_output(sandbox, calls):
+    saga = new_saga()
+    saga.step(name="a")(lambda: Finish(7)).compensate(lambda: calls.append("undone"))
+    saga.step(name="b")(lambda: calls.append("b"))
+    status = sandbox.run(saga, JOB)
+    assert (status.state, status.output, status.finished_early, calls) == ("completed", 7, True, [])
+    assert states(status) == {"a": "done", "b": "skipped"}
+
+
+def test_an_item_finishes_the_run(sandbox, calls):
+    saga = new_saga()
+    handler = lambda items: calls.append(items) or (Finish(items) if items == 2 else None)  # noqa: E731
+    saga.step(name="try", each={"items": "items"}, concurrency=1)(handler)
+    status = sandbox.run(saga, {"key": "k", "items": [1, 2, 3]})
+    assert (status.state, status.output, calls) == ("completed", 2, [1, 2])
+
+
+def test_a_reconcilers_done_finishes_where_the_handler_only_can(sandbox):
+    saga = new_saga()
+
+    @saga.step(settle=1)
+    def collect() -> Finish[int]:
+        return Finish(1)
+
+    collect.reconcile(lambda: Done(1))
+    saga.step(name="suspend")(lambda: None)
+    sandbox.inject("collect", "error_after")
+    assert states(sandbox.run(saga, JOB)) == {"collect": "done", "suspend": "skipped"}
+
+
+def test_a_run_does_not_finish_while_an_outcome_is_unknown(sandbox):
+    saga = new_saga()
+    saga.step(name="a")(lambda: 1)
+    saga.signal("never")
+    sandbox.inject("a", "error_after")
+    run = saga.start(JOB)
+    run.wait()
+    assert run.finish(reason="wire").state == "manual_intervention"
+    for verb in (run.finish, run.cancel):
+        with pytest.raises(Refused, match="told to finish"):
+            verb()
+    status = run.resolve("a", Done(1))
+    assert (status.state, status.output, status.results) == ("completed", None, {"a": 1})
+
+
+def test_finish_is_refused_if_a_handler_would_lack_its_result(sandbox):
+    saga = new_saga()
+    saga.signal("go", int)
+
+    @saga.on("completed")
+    def tell(go: int) -> None: ...
+
+    with pytest.raises(Refused, match="needs the result of go"):
+        saga.start(JOB).finish()
+
+
+def test_a_parent_undoes_a_child_that_finished_early(sandbox, calls):
+    child, saga = new_saga("child"), new_saga()
+    child.step(name="a")(lambda: Finish()).compensate(lambda: calls.append("undone"))
+    child.step(name="b")(lambda: None).compensate(lambda: calls.append("wrong"))
+    saga.add(child)
+    saga.step(name="no")(lambda: Rejected())
+    assert (sandbox.run(saga, JOB).state, calls) == ("failed", ["undone"])
+
+
+@pytest.mark.parametrize("where", ["signal", "delay", "pause", "parked"])
+def test_a_deadline_unwinds_the_run(sandbox, calls, where):
+    saga = new_saga(deadline=600)
+    saga.step(name="a")(lambda: None).compensate(lambda failure: calls.append(failure.code))
+    when = {"delay": {"delay": 900}, "parked": {"when": lambda: 1 / 0}}.get(where, {})
+    saga.signal("b") if where == "signal" else saga.step(name="b", **when)(lambda: None)
+    if where == "pause":
+        saga.pause("b")
+    run = saga.start(JOB)
+    sandbox.advance(599)
+    assert (calls, round((run.status().deadline - sandbox.now).total_seconds())) == ([], 1)
+    sandbox.advance(2)
+    assert (run.status().state, calls) == ("failed", ["deadline"])
+
+
+@pytest.mark.parametrize(("reply", "state"), [(Done(), "completed"), (sagas.TryAgain(), "failed")])
+def test_a_pivot_in_flight_decides_a_deadline(sandbox, calls, reply, state):
+    saga = new_saga(deadline=60)
+    saga.step(name="ship", pivot=True)(
+        lambda ctx: calls.append(ctx.idempotency_key) or Accepted(600)
+    )
+    saga.step(name="mail", delay=600)(lambda: None)
+    run = saga.start(JOB)
+    sandbox.advance(120)
+    assert run.status().state == "pending"
+    sagas.reply(calls[0], reply)
+    assert (run.wait().state, len(calls)) == (state, 1)
+
+
+def challenge(calls, void=lambda: None, **options):
+    saga = new_saga()
+
+    @saga.step(idempotent=True, **options)
+    def charge(ctx: sagas.Context) -> str | Accepted:
+        calls.append(ctx.idempotency_key)
+        return Accepted(900, data={"id": "pi_1", "secret": SecretStr("cs_secret")})
+
+    @charge.void(idempotent=True)
+    def withdraw(ctx: sagas.Context, data: dict) -> None:
+        calls.append((data["id"], ctx.action_key == calls[0]))
+        return void()
+
+    saga.step(name="ship")(lambda: None)
+    return saga
+
+
+def test_the_application_gets_the_data_and_operators_do_not(sandbox, calls):
+    run = challenge(calls).start(JOB)
+    sandbox.advance()
+    status = run.status()
+    assert status.steps["charge"].data["secret"].get_secret_value() == "cs_secret"
+    assert status.to_dict()["steps"]["charge"]["data"] == {"id": "pi_1", "secret": "**********"}
+    assert b"pi_1" not in to_json(AdminService().view(run))
+    assert "cs_secret" not in repr(sandbox.engine.runs)
+
+
+@pytest.mark.parametrize("pivot", [False, True])
+@pytest.mark.parametrize(
+    ("verb", "end"),
+    [
+        (None, ("failed", "timeout")),
+        ("cancel", ("failed", "cancelled")),
+        ("finish", ("completed", None)),
+    ],
+)
+def test_an_abandoned_challenge_is_sent_once_and_voided(sandbox, calls, verb, end, pivot):
+    run = challenge(calls, pivot=pivot).start(JOB)
+    sandbox.advance(5)
+    if verb:
+        getattr(run, verb)()
+    status = run.wait(1 if verb else 901)
+    assert (status.state, status.failure and status.failure.code) == end
+    assert calls[1:] == [("pi_1", True)]
+
+
+@pytest.mark.parametrize(("pivot", "state"), [(False, "failed"), (True, "completed")])
+def test_a_void_that_is_too_late_leaves_the_step_to_its_reply(sandbox, calls, pivot, state):
+    run = challenge(calls, Rejected, pivot=pivot).start(JOB)
+    sandbox.advance()
+    run.cancel()
+    sandbox.advance(5)
+    assert run.status().steps["charge"].state == "accepted"
+    sagas.reply(calls[0], Done("paid"))
+    assert run.wait().state == state
+
+
+def test_nothing_ships_while_a_void_is_unknown_or_once_it_has_succeeded(sandbox, calls):
+    run = challenge(calls).start(JOB)
+    sandbox.inject("charge.void", "crash_after")
+    sandbox.advance(901)
+    assert states(sagas.reply(calls[0], Done("paid")) and run.status())["ship"] == "waiting"
+    assert run.wait().parked[0].cause == "superseded"
+    sandbox.advance(600)
+    assert states(run.resolve("charge", Rejected())) == {"charge": "failed", "ship": "skipped"}
+
+
+def test_a_request_that_was_voided_is_retried_under_a_new_key(sandbox, calls):
+    saga = new_saga()
+    saga.step(name="ship", pivot=True)(lambda: None)
+    step = saga.step(name="charge")(lambda ctx: calls.append(ctx.idempotency_key) or Accepted(9))
+    step.void(lambda ctx: calls.append(ctx.action_key))
+    run = saga.start(JOB)
+    run.wait()
+    run.retry()
+    run.wait()
+    assert calls[0] == calls[1] != calls[2] == calls[3]
+
+
+def test_check_misses_a_void_that_is_gone(sandbox, calls):
+    challenge(calls).start(JOB)
+    saga = new_saga()
+    for name in ("charge", "ship"):
+        saga.step(name=name)(lambda: None)
+    assert "process.charge.void is gone" in check_errors()[0]
+
+
+def test_a_failure_reaches_every_handler_and_the_status(sandbox, calls):
+    data = {"short": Decimal("1.50"), "card": SecretStr("tok_secret")}
+    child, saga = new_saga("child"), new_saga()
+    child.step(name="charge")(lambda: Rejected("declined", code="insufficient_funds", data=data))
+    saga.step(name="a")(lambda: None).compensate(lambda failure: calls.append(failure))
+    saga.add(child)
+
+    @saga.on("failed")
+    def tell(failure: Failure) -> None:
+        calls.append(failure)
+
+    status = sandbox.run(saga, JOB)
+    assert calls == [status.failure] * 2
+    assert (status.failure.code, status.failure.data) == ("insufficient_funds", data)
+    assert status.input == Job(key="k")
+    assert "tok_secret" not in json.dumps(status.to_dict())
+    assert b"1.50" not in to_json(AdminService().view(saga.get("k")))
+
+
+def test_data_that_cannot_be_stored_leaves_the_rejection_standing(sandbox):
+    saga = new_saga()
+    saga.step(name="a")(lambda: Rejected("no", code="c", data=object()))
+    status = sandbox.run(saga, JOB)
+    assert status.failure == Failure("a", "no", "c")
+    assert "cannot be stored" in status.errors[0].traceback
+
+
+def test_a_field_called_failure_keeps_its_name(sandbox, calls):
+    class Report(Job):
+        failure: str = "theirs"
+
+    saga = sagas.Saga("report", input=Report, key="key")
+    saga.step(name="a")(lambda: None).compensate(lambda failure: calls.append(failure))
+    saga.step(name="b")(lambda: Rejected())
+    sandbox.run(saga, JOB)
+    assert calls == ["theirs"]
