@@ -153,7 +153,8 @@ def found_done(draft: Draft, operation: Operation, answer: Answer, key: int) -> 
 def finish(draft: Draft, operation: Operation, answer: Answer, key: int) -> None:
     operation.phase, operation.key, operation.emits = Phase.DONE, key, answer.emits
     operation.result, operation.reason, operation.lookup = answer.value, "", None
-    operation.shape, operation.finishes = answer.shape or operation.shape, answer.finishes
+    operation.shape = answer.shape or operation.shape
+    operation.finishes |= answer.finishes  # also when an operator has to supply its result
     if operation.hold and operation.hold.cause is not Cause.DISPUTED:
         operation.hold = None
     if answer.value is None and not draft.plan.never_parks(operation.name):

@@ -26,6 +26,7 @@ from sagas.core.plan import (
 )
 from sagas.core.state import RESTING, Shape, State
 from sagas.definition.codec import ValueSettings
+from sagas.definition.fallbacks import with_fallbacks
 from sagas.definition.fields import Fields
 from sagas.definition.handlers import Handler
 from sagas.definition.inputs import InputModel, ValidInput
@@ -238,7 +239,7 @@ class Blueprint(ABC):
 
         def place() -> None:
             self._check_not_started()
-            named, parts = list(self._with_fallbacks(step, name, old_names)), {}
+            named, parts = list(with_fallbacks((step, name, old_names), self.steps)), {}
             steps = {label: one for one, new, old in named for label in (new, *old)}
             for label, action in steps.items():
                 own = {**bind, **action.bind}
@@ -261,12 +262,6 @@ class Blueprint(ABC):
 
         place()
         step.watchers.append(place)
-
-    def _with_fallbacks(
-        self, step: Step[..., Any], name: str, old_names: Sequence[str]
-    ) -> Iterator[tuple[Step[..., Any], str, Sequence[str]]]:
-        """Each with its name here, and its old ones."""
-        yield step, name, old_names
 
     @abstractmethod
     def _check_hook(self, name: str, hook: Placed, state: State) -> None: ...

@@ -1,6 +1,6 @@
 """A saga as defined: its steps in order, and where each handler's arguments come from."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import GenericAlias
@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.core.plan import COMPENSATE, HOOK, PREPARE, Plan, StepPlan, step_of
 from sagas.core.state import State
+from sagas.definition import fallbacks
 from sagas.definition.annotations import check_annotations
 from sagas.definition.blueprint import Blueprint, Placed
 from sagas.definition.celery_tasks import CeleryTask, is_task
@@ -276,32 +277,10 @@ class Orchestration(Blueprint):
             self._fanned_fields |= self.input.fields & set(shape.get("each", {}).values())
         return step
 
-    def _with_fallbacks(
-        self, step: Step[..., Any], name: str, old_names: Sequence[str]
-    ) -> Iterator[tuple[Step[..., Any], str, Sequence[str]]]:
-        yield step, name, old_names
-        taken = [name, *old_names]
-        for fallback in list(step.alternatives())[1:]:
-            was = fallback.shape.get("was") or ()
-            own = [fallback.name, *([was] if isinstance(was, str) else was)]
-            names = [_fallback_name(step, name, each) for each in own]
-            names += (f"{old}-{each}" for old in old_names for each in own)
-            names += own if step.name in old_names else ()
-            for each in (names := list(dict.fromkeys(names))):
-                if (
-                    checked_name("fallback", each) in taken
-                    or self.steps.get(each, fallback) is not fallback
-                ):
-                    raise DefinitionError(
-                        f"{self.name} already has a step {each!r}; give the fallback another name="
-                    )
-            taken += names
-            yield fallback, names[0], names[1:]
-
     def _fallbacks_of(self, name: str) -> tuple[str, ...]:
-        step, *fallbacks = self.steps[name].alternatives()
-        active = (each for each in fallbacks if each not in self._retired_fallbacks)
-        return tuple(_fallback_name(step, name, each.name) for each in active)
+        step, *others = self.steps[name].alternatives()
+        active = (each for each in others if each not in self._retired_fallbacks)
+        return tuple(fallbacks.name_of(step, name, each.name) for each in active)
 
     def _may_be_skipped(self, name: str) -> bool:
         """By the `Finish` of a step that it does not come before."""
@@ -469,8 +448,3 @@ class Orchestration(Blueprint):
                 "import order must not change a plan. Declare the step with @sagas.step and add "
                 "it there"
             )
-
-
-def _fallback_name(step: Step[..., Any], placed_as: str, name: str) -> str:
-    """A step that is added twice, under other names, has its fallbacks twice."""
-    return name if placed_as == step.name else f"{placed_as}-{name}"

@@ -43,6 +43,14 @@ def test_a_reconcilers_done_finishes_where_the_handler_only_can(sandbox):
     assert states(sandbox.run(saga, JOB)) == {"collect": "done", "suspend": "skipped"}
 
 
+def test_a_finish_outlasts_a_result_that_an_operator_has_to_supply(sandbox):
+    saga = new_saga()
+    saga.step(name="collect")(lambda: Finish(object()))
+    saga.step(name="suspend")(lambda: None)
+    assert sandbox.run(saga, JOB).parked[0].cause == "unstorable"
+    assert states(saga.get("k").resolve("collect", Done(1)))["suspend"] == "skipped"
+
+
 def test_a_run_does_not_finish_while_an_outcome_is_unknown(sandbox):
     saga = new_saga()
     saga.step(name="a")(lambda: 1)

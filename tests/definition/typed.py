@@ -53,6 +53,20 @@ def book(guest: str) -> Payment:
     return Payment(cents=1)
 
 
+@order.step(rounds=4)
+def collect(ctx: sagas.Context) -> Payment | sagas.Again | sagas.Finish[Payment]:
+    return sagas.Again(after=60) if ctx.round < 3 else sagas.Finish(Payment(cents=1))
+
+
+@collect.fallback(idempotent=True)
+def by_invoice(failure: sagas.Failure) -> Payment:
+    return Payment(cents=1)
+
+
+@charge.void
+def withdraw(ctx: sagas.Context) -> None: ...
+
+
 @sagas.step
 async def invite(guest: str) -> str | sagas.Accepted:
     return guest
@@ -73,6 +87,9 @@ async def use(ctx: sagas.Context, given: Order, paid: Payment) -> None:
     run.send(approval, "yes")  # wrong
     assert_type(status.result(approval), bool)
     assert_type(status.result(charge), Payment)
+    assert_type(status.result(collect), Payment)
+    assert_type(status.result(by_invoice), Payment)
+    assert_type([each.key for each in order.runs(state="pending")], list[str])
     assert_type(status.result(count), int)
     assert_type(status.result(greet), str)
     assert_type(status.result(book), list[Payment])
@@ -84,3 +101,4 @@ async def use(ctx: sagas.Context, given: Order, paid: Payment) -> None:
     refund(given)  # wrong
     sagas.step(timout=3)  # wrong
     charge.compensate(idempotent="yes")  # wrong
+    collect.fallback(pivot=True)  # wrong
