@@ -121,5 +121,5 @@ def test_an_operator_finds_a_few_runs_among_many_by_index(cluster, where, index)
     for pool in (database._statements, database._transactions):
         event.listen(pool, "connect", listen)
     AdminService().runs(where, 50)
-    [plan] = [each for each in notices if "ORDER BY sagas_runs.id DESC" in each]
+    [plan] = [each for each in notices if "sagas_runs.id DESC" in each]
     assert index in plan

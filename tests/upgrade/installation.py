@@ -129,8 +129,11 @@ def report(status, moment):
     def operation(each):
         # A wait that ends during the downtime is rightly no longer shown.
         waits = each.until and since(each.until) > 2 * DOWNTIME
+        # 0.1.0 gave no time for an accepted step, and had a step that will never begin wait.
+        waits = waits and each.state != "accepted"
+        never_begun = each.state == "skipped" and status.failure and not each.idempotency_key
         return _filled(
-            state=each.state,
+            state="waiting" if never_begun else each.state,
             attempts=each.attempts,
             reason=each.reason,
             key=each.idempotency_key,
