@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from sagas.console.admin_service import UNFINISHED, AdminService
 from sagas.core import keys
 from sagas.core.errors import ConfigurationError, InvalidInput, SagaError
-from sagas.core.plan import COMPENSATE, HOOK, PREPARE, VOID, handler_of, is_hook, step_of
+from sagas.core.plan import COMPENSATE, HOOK, PREPARE, VOID, handler_of, is_hook, is_void, step_of
 from sagas.core.state import Operation, Phase, RunState, State
 from sagas.definition.arguments import check_can_bind
 from sagas.definition.blueprint import Blueprint
@@ -173,7 +173,9 @@ def _stranding(
     for name in _still_needed(run):
         if name not in saga.operations:
             if not run.plan.flow or step_of(name) in ours.get(saga.name, ()):
-                advice = "keep it until then" if is_hook(name) else "retire it instead"
+                advice = (
+                    "keep it until then" if is_hook(name) or is_void(name) else "retire it instead"
+                )
                 is_step = not (is_hook(name) or run.plan.flow or step_of(name) in saga.steps)
                 note = f"if it has been renamed, give it was={step_of(name)!r}" if is_step else ""
                 yield f"{saga.name}.{name} is gone ({advice})", note

@@ -65,3 +65,8 @@ def conclude(draft: Draft, operation: Operation) -> None:
         draft.messages.append(
             InternalMessage(f"{child.run_id}:undo", MessageKind.UNDO, child.run_id)
         )
+    elif child and draft.run.finishing and not action.told_to_finish:
+        draft.edit(action.name).told_to_finish = True
+        draft.messages.append(
+            InternalMessage(f"{child.run_id}:finish", MessageKind.FINISH, child.run_id)
+        )

@@ -76,6 +76,8 @@ def decide(
             children.hear(draft, event)
         case InternalMessage(kind=MessageKind.UNDO):
             stopping.undo_for_parent(draft)
+        case InternalMessage(kind=MessageKind.FINISH):
+            stopping.finish_for_parent(draft)
         case InternalMessage(kind=MessageKind.ADMIT):
             locks.admit(draft, event)
         case Tick():

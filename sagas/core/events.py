@@ -120,6 +120,7 @@ class Signal:
 class MessageKind(StrEnum):
     NEWS = auto()  # from a child to its parent
     UNDO = auto()  # from a parent to its child
+    FINISH = auto()  # likewise
     ADMIT = auto()  # to a run that now holds its locks
     LOCKS = auto()  # to the queues for locks: this run has joined them, or left them
 

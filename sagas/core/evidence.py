@@ -21,6 +21,7 @@ from sagas.core.moves import is_out_of_attempts
 from sagas.core.state import Attempt, Cause, Child, Hold, Operation, Phase, Refusal, Standing
 
 MAX_LOOKUP_DELAY = 60
+_WITH_OTHER_WAIT = (Outcome.AGAIN, Outcome.ACCEPTED)  # their `after` is not for the next lookup
 _KEPT_BY_A_BARRIER = (*EFFECTS, *REFUSALS, Outcome.TRY_AGAIN)
 
 
@@ -85,7 +86,7 @@ def finding(draft: Draft, event: ReconcileResult) -> None:
     if lookup is None and (answer.outcome is not Outcome.DONE or operation.phase is Phase.DONE):
         return  # a repeat, or a lookup that was given up and proves nothing
     if lookup:
-        _end_lookup(draft, operation, None if answer.outcome is Outcome.AGAIN else answer.after)
+        _end_lookup(draft, operation, None if answer.outcome in _WITH_OTHER_WAIT else answer.after)
     denies = answer.outcome in (Outcome.NOT_DONE, *REFUSALS)
     # Rule: a reconciler's NotDone is believed only when quiet.
     too_early = denies and not (lookup and lookup.quiet)
@@ -108,6 +109,8 @@ def finding(draft: Draft, event: ReconcileResult) -> None:
         # The handler's own word says more: its code, and whether another round follows.
         if answer.outcome in REFUSALS and event.key == operation.key and not operation.refusal:
             refuse(operation, answer)
+    elif answer.outcome is Outcome.ACCEPTED:
+        _found_accepted(draft, operation, answer, event.key)
     elif answer.outcome is Outcome.UNBOUND:
         park(draft, operation, Cause.UNBOUND, f"its reconciler cannot be called: {answer.reason}")
 
@@ -260,6 +263,17 @@ def _accepted(draft: Draft, operation: Operation, attempt: Attempt, within: floa
         _errored(draft, operation, attempt, "it was accepted late")
     attempt.standing, attempt.accepted, attempt.stopped_at = Standing.RUNNING, True, None
     attempt.deadline = attempt.lease_until = draft.now + within
+
+
+def _found_accepted(draft: Draft, operation: Operation, answer: Answer, key: int) -> None:
+    """Stands for an acceptance that was lost. It does not prolong one that was heard of."""
+    sent = [each for each in operation.in_doubt if each.key == key]
+    is_one_request = len(sent) == 1 or draft.now < operation.key_expiry(key)
+    if sent and is_one_request and not any(each.accepted for each in sent):
+        attempt, operation.data = sent[-1], answer.data
+        attempt.standing, attempt.accepted, attempt.stopped_at = Standing.RUNNING, True, None
+        attempt.counted, attempt.replayed = False, answer.new_key
+        attempt.deadline = attempt.lease_until = draft.now + (answer.after or 0)
 
 
 def _fence_earlier(draft: Draft, operation: Operation, attempt: Attempt) -> None:

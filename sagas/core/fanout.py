@@ -62,15 +62,19 @@ def is_undoing(run: RunState, step: StepPlan) -> bool:
 
 
 def stored_result(run: RunState, name: str) -> str | None:
-    """As JSON. A step over items has the list of theirs."""
+    """As JSON. A step over items has the list of theirs, also if a finish has cut it short."""
     operation, step = run.standing_for(name), run.plan.action(name)
-    if operation is None or operation.phase is not Phase.DONE:
+    if operation is None:
         return None
+    is_done = operation.phase is Phase.DONE
     if not (step and step.concurrency and name == step.name):
-        return operation.result
+        return operation.result if is_done else None
+    if not (is_done or (run.finishing and operation.phase is Phase.FAILED)):
+        return None
     run = replace(run, operations=whole(run.operations))
-    items = (run.standing_for(f"{name}[{index}]") for index in range(operation.begun))
-    return f"[{','.join((each and each.result) or 'null' for each in items)}]"
+    items = (run.standing_for(f"{name}[{index}]") for index in range(_count(operation)))
+    results = [each and each.result for each in items]
+    return f"[{','.join(each or 'null' for each in results)}]" if is_done or any(results) else None
 
 
 def _is_cut_short(run: RunState, step: StepPlan, group: Operation) -> bool:

@@ -138,6 +138,8 @@ def _obstacle_to_resending(
         return obstacle
     if is_out_of_attempts(operation, policy):
         return "it is out of attempts"
+    if operation.voided_key == operation.key:
+        return "its request has been voided"
     if operation.fell_back:
         return "its fallback has begun"
     if run.unwinding and (step := run.plan.action(operation.name)) and step.pivot:

@@ -228,6 +228,7 @@ class Operation(Record):
     left_to_undo: int = 0  # items from the first that unwinding has yet to look at
     child: Child | None = None
     told_to_undo: bool = False
+    told_to_finish: bool = False
 
     resolved_not_done: bool | None = None  # None until a repair records it; 0.1.0 never did
     refusal: Refusal | None = None

@@ -76,6 +76,11 @@ def finish(draft: Draft, event: FinishRequested) -> None:
     _finish(draft, "")
 
 
+def finish_for_parent(draft: Draft) -> None:
+    if not obstacle_to_finishing(draft.run):
+        finish(draft, FinishRequested("its parent run is finishing"))
+
+
 def obstacle_to_finishing(run: RunState) -> str | None:
     if run.plan.flow:
         return f"a flow ends with its event {run.plan.flow.completes}; emit that"

@@ -1,7 +1,5 @@
 """Withdraws a request that was accepted, once its time is up or the run no longer wants it."""
 
-from math import inf
-
 from sagas.core.draft import Draft
 from sagas.core.moves import UNWANTED, is_wanted
 from sagas.core.plan import action_of, is_void
@@ -43,11 +41,11 @@ def conclude(draft: Draft, void: Operation) -> None:
     action.voided_key, action.tolerated = request.key, False
     for each in action.in_doubt:
         # Under a key that the provider remembered, all requests were the one that is withdrawn.
-        landed_by = (each.stopped_at or inf) + each.settle
+        landed_by = (each.stopped_at or max(each.deadline, draft.now)) + each.settle
         is_same = each.key == request.key and landed_by < action.key_expiry(each.key)
         if each is request or is_same:
             each.standing, each.answered = Standing.JUDGED, each.answered or each.accepted
-            each.stopped_at = each.stopped_at or draft.now
+            each.stopped_at = each.stopped_at or (draft.now if each.accepted else None)
     if action.hold and action.hold.cause is Cause.UNKNOWN:
         action.hold = None
     if action.phase is Phase.OPEN and action.rejection is None and action.key == request.key:

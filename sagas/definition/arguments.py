@@ -22,6 +22,7 @@ from sagas.core.plan import (
     Plan,
     action_of,
     handler_of,
+    is_hook,
     item_of,
     names_of,
     step_of,
@@ -95,7 +96,8 @@ class Arguments:
                 if handler.is_optional(parameter):
                     _check_not_renamed(saga, self._input, source)
                     continue
-                if not handler.accepts_none(parameter):
+                # A handler of a finish that nobody foresaw is better called with None than never.
+                if not (handler.accepts_none(parameter) or (run.finishing and is_hook(operation))):
                     raise _missing(handler, source)
             self._found[parameter] = found
 
@@ -106,11 +108,22 @@ class Arguments:
     def json(self) -> dict[str, Any]:
         return {name: each and each.json() for name, each in self._found.items()}
 
+    def untyped(self) -> dict[str, str]:
+        """The parameters that stand for `failure` or `data`, which no annotation can read."""
+        placed = self._saga.operations[handler_of(self._name)]
+        sources = {name: placed.source(name) for name in self._found}
+        return {name: source for name, source in sources.items() if self._is_untyped(source)}
+
+    def _is_untyped(self, source: str) -> bool:
+        return source in _UNLESS_TAKEN and source in self._saga.reserved_names(
+            self._name, self._lookup
+        )
+
     def _find(self, source: str, index: int | None) -> _Value | None:
         saga = self._saga
         if source == "result" and self._name.endswith(COMPENSATE):
             return self._own_result(self._run.operations[action_of(self._name)])
-        if source in _UNLESS_TAKEN and source in saga.reserved_names(self._name, self._lookup):
+        if self._is_untyped(source):
             if source == "failure":
                 return _failure(self._run, self._name)
             return _untyped(self._run.operations[action_of(self._name)].data)
@@ -205,7 +218,7 @@ def check_can_bind(
 
 
 def check_can_complete(saga: Blueprint, run: RunState) -> None:
-    """Refuses an early finish that an `on` handler would never hear of, lacking a result."""
+    """Refuses an early finish that would leave an `on` handler without a result it needs."""
     for name, placed in saga.operations.items():
         handler = placed.operation.handler
         for parameter in handler.parameters if name.startswith(_ON_COMPLETED) else ():

@@ -68,7 +68,7 @@ class Call(Struct, kw_only=True, eq=False):
     lookup: bool
     follows_unknown: bool  # an earlier attempt may have had its effect
     result_is_read: bool = False
-    secrets: Sequence[Any] = ()  # among the arguments
+    secrets: list[Any]  # among its arguments, and the data that it returns
     returns_secrets: bool = False
     task: TaskCall | None = None
     is_tried_again_after: Callable[[Answer], bool] = lambda _: False
@@ -160,7 +160,7 @@ class Call(Struct, kw_only=True, eq=False):
             return self._done(said)
         if isinstance(said, type) and issubclass(said, (Done, *NOT_RESULTS)):
             said = said()  # type: ignore[call-arg]  # as `raise` would
-        if isinstance(said, Accepted) and not self.lookup:
+        if isinstance(said, Accepted):
             within, provider = seconds("within", said.within, least=0.01), self.meanings.provider
             # If a reply refuses it, the same key would only be accepted again.
             replays = provider is not None and provider.replays_refusals
@@ -187,7 +187,7 @@ class Call(Struct, kw_only=True, eq=False):
     def _with_data(self, answer: Answer, said: object) -> Answer:
         """Data that cannot be stored does not change the outcome. A round needs its carry."""
         try:
-            return replace(answer, data=_data_of(said, self.storage))
+            return replace(answer, data=_data_of(said, self.storage, self.secrets))
         except SagaError as error:
             if isinstance(said, Again):
                 raise Unbindable(error) from None
@@ -358,18 +358,25 @@ def stated(outcome: object, done: Callable[[object], Answer], storage: ValueSett
         answer = done(outcome.value)
         answer = replace(answer, finishes=answer.finishes or isinstance(outcome, Finish))
     elif said := _other_than_done(outcome):
-        answer = replace(said, data=_data_of(outcome, storage))
+        secrets: list[Any] = []
+        data = _data_of(outcome, storage, secrets)
+        answer = replace(said, data=data, reason=scrubbed(said.reason, secrets))
     else:
         raise InvalidInput("the outcome must be Done(result), NotDone() or Rejected(reason)")
     return replace(answer, reason=clipped(answer.reason), code=clipped(answer.code)[:MAX_CODE])
 
 
-def _data_of(said: object, storage: ValueSettings) -> str | None:
+def _data_of(said: object, storage: ValueSettings, secrets: list[Any]) -> str | None:
+    """Adds the secrets in a rejection's data to `secrets`, and masks those that it only spells."""
     if isinstance(said, Again):
         return untyped.encode(said.carry, storage, "the carry of Again")
-    if isinstance(said, Accepted | Rejected):
-        return untyped.encode(said.data, storage, f"the data of {type(said).__name__}")
-    return None
+    if isinstance(said, Accepted):
+        return untyped.encode(said.data, storage, "the data of Accepted")
+    if not isinstance(said, Rejected):
+        return None
+    stored = untyped.encode(said.data, storage, "the data of Rejected", secrets)
+    untyped.decode(stored, storage.keyring, secrets)
+    return stored
 
 
 def _other_than_done(said: object) -> Answer | None:

@@ -1,34 +1,40 @@
 """Values that no annotation describes: the data of a rejection or an acceptance, and a carry."""
 
-from datetime import date, datetime
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime, timedelta
 from decimal import Decimal
+from enum import Enum
 from functools import cache
-from typing import Any, Union
+from typing import Any
 from uuid import UUID
 
-from pydantic import SecretStr, TypeAdapter
+from pydantic import RootModel, SecretBytes, SecretStr
 from typing_extensions import TypeAliasType
 
 from sagas.core.errors import InvalidInput
 from sagas.definition.codec import Codec, ValueSettings
+from sagas.definition.equality import SECRETS, parts
 from sagas.definition.limits import check_shape
-from sagas.definition.secrets import Keyring
+from sagas.definition.secrets import Keyring, scrubbed
 
-_Scalar = Union[str, bool, int, float, None, SecretStr, Decimal, datetime, date, UUID]  # noqa: UP007
+_Text = str | bytes | SecretStr | SecretBytes
+_Scalar = _Text | bool | int | float | Decimal | datetime | date | timedelta | UUID | None
 _Data = TypeAliasType("_Data", "dict[str, _Data] | list[_Data] | _Scalar")
 
 
-def encode(value: object, storage: ValueSettings, label: str) -> str | None:
-    """A model or a dataclass is stored as a dictionary."""
+def encode(
+    value: object, storage: ValueSettings, label: str, secrets: Sequence[Any] = ()
+) -> str | None:
+    """Text in it that spells one of the `secrets` is masked."""
     if value is None:
         return None
     check_shape(value, storage.max_bytes, label)
     try:
-        valid = _codec().parse(_plain().dump_python(value))
+        valid = _codec().parse(_plain(value, secrets))
     except (ValueError, TypeError):
         raise InvalidInput(
             f"{label} cannot be stored: it may hold only JSON, models, SecretStr, Decimal, UUID, "
-            "dates and datetimes"
+            "bytes, dates, datetimes and timedeltas"
         ) from None
     return _codec(label).encode(valid, storage)
 
@@ -42,6 +48,17 @@ def _codec(label: str = "the data") -> Codec:
     return Codec(_Data, label)
 
 
-@cache
-def _plain() -> TypeAdapter[Any]:
-    return TypeAdapter(Any)
+def _plain(value: object, secrets: Sequence[Any]) -> object:
+    """A model is read field by field, since its own serializers may reveal a secret."""
+    if isinstance(value, Enum | RootModel):
+        return _plain(value.value if isinstance(value, Enum) else value.root, secrets)
+    if isinstance(value, str):
+        return scrubbed(value, secrets) if secrets else value
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(each, secrets) for each in value]
+    if isinstance(value, _Scalar):
+        return value
+    named = value if isinstance(value, Mapping) else parts(value)
+    if named is None or isinstance(value, SECRETS):
+        raise TypeError
+    return {_plain(name, secrets): _plain(each, secrets) for name, each in named.items()}

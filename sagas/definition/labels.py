@@ -1,5 +1,6 @@
 """What a run is found and ordered by: its `labels`, the parts of its key, and its `fair_by`."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, datetime
 from enum import Enum
@@ -18,6 +19,7 @@ from sagas.definition.names import suggestion
 MAX_LABELS = 1000
 FILTERS = ("state", "key", "search", "step", "since", "until", "older_than", "newer_than")
 _VALUE: Any = str | int | UUID | date | Enum
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _LISTS = (list, tuple, set, frozenset)
 
 
@@ -85,7 +87,9 @@ def text_of(name: str, value: object) -> str:
     if not isinstance(value, _VALUE) or isinstance(value, datetime):
         kind = type(value).__name__
         raise InvalidInput(f"{name} must be text, an integer, a UUID or a date, not {kind}")
-    text = str(value).lower() if isinstance(value, bool) else str(value)
+    text = str(value)
+    if isinstance(value, bool) or _UUID.fullmatch(text):
+        text = text.lower()
     if len(text.encode(errors="replace")) > MAX_KEY_BYTES:
         raise InvalidInput(f"the label {name} is longer than the limit of {MAX_KEY_BYTES} bytes")
     return text

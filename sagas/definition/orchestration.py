@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import GenericAlias
-from typing import Any, TypeVar, Union, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
@@ -184,6 +184,8 @@ class Orchestration(Blueprint):
             for handler in placed.handlers()
             for parameter in handler.parameters
         }
+        # An unknown outcome of one that may finish the run must not pass for "go on".
+        named |= {name for name in self._plans if self._may_finish(name)}
         return plan.with_results_read({*named, *map(self.current_name, self.publish)})
 
     def accept(self, input: object, storage: ValueSettings, as_json: bool = False) -> ValidInput:
@@ -288,8 +290,11 @@ class Orchestration(Blueprint):
             other != name
             and name not in self._ancestors.get(other, list(self._plans)[: self._places[other]])
             for other in self._plans
-            if any(each.may_finish for each in self.steps[other].alternatives())
+            if self._may_finish(other)
         )
+
+    def _may_finish(self, name: str) -> bool:
+        return any(each.may_finish for each in self.steps[name].alternatives())
 
     def _old_names(self, name: str, was: object) -> list[str]:
         listed = was if isinstance(was, list | tuple) else [was]
@@ -428,16 +433,22 @@ class Orchestration(Blueprint):
                         raise DefinitionError(
                             f"{where}, a result that may be missing; annotate it to accept None"
                         )
-        check_annotations(f"{self.name}.{label}", placed, partial(self._type_of, undone))
+        sources = {placed.source(name) for each in placed.handlers() for name in each.parameters}
+        counts = (
+            len(list(self.steps[each].alternatives())) for each in sources & self._places.keys()
+        )
+        for alternative in range(max(counts, default=1)):
+            where = f"{self.name}.{label}" + ", after a fallback" * (alternative > 0)
+            check_annotations(where, placed, partial(self._type_of, undone, alternative))
 
-    def _type_of(self, undone: Step[..., Any] | None, source: str) -> Any:
+    def _type_of(self, undone: Step[..., Any] | None, alternative: int, source: str) -> Any:
         if undone and source == "result":
             return undone.result_type
         if source in self.input.fields:
             return self.input.annotation(source)
         if source not in self._places:
             return Any
-        kind: Any = Union[tuple(each.result_type for each in self.steps[source].alternatives())]  # noqa: UP007
+        kind = list(self.steps[source].alternatives())[: alternative + 1][-1].result_type
         return GenericAlias(list, kind) if "each" in self._shapes[source] else kind
 
     def _check_open(self) -> None:

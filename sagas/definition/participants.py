@@ -1,11 +1,10 @@
 """A handler that another service's saga commands."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from sagas.core.errors import InvalidInput
 from sagas.core.events import Answer, Outcome
@@ -40,17 +39,19 @@ class Participant:
     def call(
         self,
         data: Mapping[str, Any],
+        kinds: Mapping[str, str],
         context: Callable[..., Context],
         carry: str | None,
         lookup: bool,
         follows_unknown: bool,
         storage: ValueSettings,
     ) -> Call:
-        """Raises if the command does not hold what the handler names."""
+        """Raises if the command does not hold what the handler names. See `Arguments.untyped`."""
         arguments, secrets = {}, list[Any]()
         for name, codec in self._parameters.items():
             if name in data:
-                arguments[name] = _argument(codec, data[name], storage.keyring, secrets)
+                read: Callable[..., Any] = _READERS.get(kinds.get(name, ""), codec.decode)
+                arguments[name] = read(to_json(data[name]).decode(), storage.keyring, secrets)
             elif not self.handler.has_default(name):
                 raise InvalidInput(f"{self.name} takes {name!r}, which its stub does not name")
         return Call(
@@ -68,12 +69,13 @@ class Participant:
         )
 
 
-def _argument(codec: Codec, given: Any, keyring: Keyring, secrets: list[Any]) -> Any:
-    value = codec.decode(to_json(given).decode(), keyring, secrets)
-    if isinstance(value, Failure):  # whose data has no annotation to be read by
-        data = untyped.decode(to_json(given["data"]).decode(), keyring, secrets)
-        return replace(value, data=data)
-    return value
+def _failure(stored: str, keyring: Keyring, secrets: list[Any]) -> Failure:
+    given = from_json(stored)
+    data = untyped.decode(to_json(given["data"]).decode(), keyring, secrets)
+    return Failure(given["step"], given["reason"], given["code"], data)
+
+
+_READERS: dict[str, Callable[..., Any]] = {"failure": _failure, "data": untyped.decode}
 
 
 def sendable(codec: Codec, value: object, storage: ValueSettings) -> Answer:

@@ -264,6 +264,8 @@ class Step(Operation[P, R_co]):
         """Declares what runs once this step is known not done, and gives its result instead."""
 
         def declare(function: Callable[Q, S]) -> Step[Q, S]:
+            if not callable(function):
+                raise DefinitionError(f"a fallback is a function or a task, not {function!r}")
             if isinstance(function, Step):
                 raise DefinitionError(
                     f"{function.name} is a step already; give @{self.name}.fallback a function or "

@@ -9,7 +9,10 @@ from sagas.definition.inputs import digests_of_json
 from sagas.definition.secrets import MARKER
 from sagas.runtime.engine import Engine
 from sagas.runtime.unit_of_work import UnitOfWork
+from sagas.store.queries import Filter
 from sagas.store.reads import Snapshot
+
+MAX_TRIES = 100_000
 
 
 def prune(engine: Engine, older_than: float) -> Iterator[int]:
@@ -25,7 +28,7 @@ def prune(engine: Engine, older_than: float) -> Iterator[int]:
 
 
 def erase(unit: UnitOfWork, run_id: str, reason: str, by: str) -> None:
-    """With its child runs, whose data came from it."""
+    """With its child runs, whose data came from it, and the earlier tries at its key."""
     engine = unit.engine
     with unit.writing(several=True) as execute:
         family: list[Snapshot] = [engine.load(run_id, execute)]
@@ -33,6 +36,10 @@ def erase(unit: UnitOfWork, run_id: str, reason: str, by: str) -> None:
             parent.run_id, execute
         ).run.progress.pruned:
             raise Refused(f"the run is a step of run {parent.run_id}; erase that one")
+        same_key = Filter(saga=family[0].run.plan.saga, key=family[0].key)
+        earlier = engine.store.queries.runs(execute, same_key, MAX_TRIES, before=run_id)
+        tries = engine.store.reads.load((each.id for each in earlier), execute).values()
+        family += (each for each in tries if not each.run.progress.parent)
         for each in family:
             _check_over(each.run)
             operations = engine.store.reads.whole(each.run, execute).values()

@@ -106,7 +106,8 @@ def start_child(spawn: Spawn, parent: RunState, operation: str, unit: UnitOfWork
     except (InvalidInput, Conflict) as error:
         return Answer(Outcome.REJECTED, clipped(str(error)))
     if not child.created:  # undoing it would undo someone else's work
-        return Answer(Outcome.REJECTED, f"its key already belongs to run {child.run_id}")
+        hint = "; only a child that has failed gets a second try" * origin.is_repeat
+        return Answer(Outcome.REJECTED, f"its key already belongs to run {child.run_id}{hint}")
     return Answer(Outcome.DONE, value="null", child=child.run_id)
 
 

@@ -2,9 +2,11 @@
 
 import json
 from decimal import Decimal
+from enum import Enum
+from typing import Annotated
 
 import pytest
-from pydantic import SecretStr
+from pydantic import BaseModel, PlainSerializer, SecretStr
 from pydantic_core import to_json
 
 import sagas
@@ -28,6 +30,38 @@ def test_an_item_finishes_the_run(sandbox, calls):
     saga.step(name="try", each={"items": "items"}, concurrency=1)(handler)
     status = sandbox.run(saga, {"key": "k", "items": [1, 2, 3]})
     assert (status.state, status.output, calls) == ("completed", 2, [1, 2])
+    assert status.result("try") == [None, 2, None]
+
+
+def test_a_finish_reaches_a_sleeping_child_and_a_handler_that_did_not_expect_it(sandbox, calls):
+    child, saga = new_saga("child"), new_saga()
+    child.step(name="collect", rounds=3)(lambda: calls.append("charge") or sagas.Again(86400))
+    child.on("completed")(taking_collect(calls))
+    saga.add(child)
+    run = saga.start(JOB)
+    sandbox.advance(3600)
+    run.finish()
+    sandbox.finish()
+    assert (run.status().state, calls) == ("completed", ["charge", None])
+
+
+def taking_collect(calls):
+    def tell(collect: int) -> None:
+        calls.append(collect)
+
+    return tell
+
+
+def test_a_best_effort_step_that_may_finish_is_established(sandbox):
+    saga = new_saga()
+
+    @saga.step(best_effort=True)
+    def voucher() -> Finish[None] | None:
+        return Finish()
+
+    saga.step(name="charge")(lambda: None)
+    sandbox.inject("voucher", "error_after")
+    assert states(sandbox.run(saga, JOB)) == {"voucher": "unknown", "charge": "waiting"}
 
 
 def test_a_reconcilers_done_finishes_where_the_handler_only_can(sandbox):
@@ -180,6 +214,52 @@ def test_nothing_ships_while_a_void_is_unknown_or_once_it_has_succeeded(sandbox,
     assert run.wait().parked[0].cause == "superseded"
     sandbox.advance(600)
     assert states(run.resolve("charge", Rejected())) == {"charge": "failed", "ship": "skipped"}
+
+
+def test_a_void_also_speaks_for_a_crashed_attempt_under_the_same_key(sandbox, calls):
+    sandbox.inject("charge", "crash_after")
+    run = challenge(calls).start(JOB)
+    sandbox.advance(30)
+    run.cancel()
+    sandbox.finish()
+    assert (run.status().state, calls[2:]) == ("failed", [("pi_1", True)])
+
+
+def test_a_reconciler_finds_an_open_request_which_is_then_voided(sandbox, calls):
+    saga = new_saga()
+    step = saga.step(name="charge", settle=5)(lambda: Accepted(900))
+    step.reconcile(lambda: Accepted(900, data="pi_1"))
+    step.void(lambda data: calls.append(data))
+    sandbox.inject("charge", "error_after")
+    assert (sandbox.run(saga, JOB).failure.code, calls) == ("timeout", ["pi_1"])
+
+
+def test_a_remote_void_gets_the_data_as_a_local_one_does(sandbox, calls):
+    saga, data = new_saga(), {"secret": SecretStr("cs"), "amount": Decimal("1.50")}
+    step = saga.step(name="charge")(lambda: Accepted(9, data=data))
+    step.void(remote="bank.void", queue="bank")(lambda data: None)
+    sagas.participant("bank.void")(lambda data: calls.append(data))
+    sandbox.run(saga, JOB)
+    assert calls == [data]
+
+
+def test_no_secret_is_spelled_by_data_or_by_its_reason(sandbox):
+    class Tier(Enum):
+        GOLD = 1
+
+    class Intent(BaseModel):
+        secret: Annotated[SecretStr, PlainSerializer(SecretStr.get_secret_value)]
+        tier: Tier = Tier.GOLD
+
+    def charge(card):
+        data = {"intent": Intent(secret="cs_secret"), "said": f"no {card.get_secret_value()}"}
+        return Rejected("cs_secret is void", data=data)
+
+    saga = new_saga()
+    saga.step(charge)
+    status = sandbox.run(saga, JOB)
+    assert status.failure.data["intent"] == {"secret": SecretStr("cs_secret"), "tier": 1}
+    assert "_secret" not in json.dumps(status.to_dict()) + repr(sandbox.engine.runs)
 
 
 def test_a_request_that_was_voided_is_retried_under_a_new_key(sandbox, calls):

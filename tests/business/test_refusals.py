@@ -41,7 +41,15 @@ def skipped_result(saga):
     saga.on("completed")(tell)
 
 
+def other_type(saga):
+    def text() -> str: ...
+
+    saga.step(name="last")(finishes).fallback(text)
+    saga.step(tell)
+
+
 CASES = {
+    "after a fallback: tell takes last: int": other_type,
     "give it rounds=": lambda saga: saga.step(again),
     "rounds must be a whole number": lambda saga: saga.step(rounds=0)(again),
     "only a step has rounds": lambda saga: saga.step(plain).compensate(again),

@@ -52,6 +52,7 @@ def test_a_double_click_makes_one_second_try(cluster):
         ids[0],
     ) * 2
     saga.get("k").erase()
+    assert all(sagas.get(each).status().pruned for each in ids)
     assert [run.created for run in saga.start_many([JOB, JOB, {"key": "j"}], again=True)] == [
         1,
         0,

@@ -124,6 +124,9 @@ class Providers:
             self.land_after(0, operation, claim)
         return answer
 
+    def is_pending(self, operation, key):
+        return (operation, key) in self._pending.values() and not self.shows(operation, key)
+
     def shows(self, operation, key):
         return self._shows_from.get((operation, key), inf) <= self.world.now
 

@@ -266,6 +266,8 @@ class World:
         if not isinstance(claim, Attempt):
             denial = REJECTED if run.plan.policy(name).rounds and self.trouble(0.3) else NOT_DONE
             found = done if providers.shows(operation, claim.key) else denial
+            if providers.is_pending(operation, claim.key) and self.plans.is_process:
+                found = Answer(Outcome.ACCEPTED, after=30)
             return ERROR if self.lookups_fail or self.trouble(0.15) else found, nothing
         if step and step.child:
             child = self.new_id()

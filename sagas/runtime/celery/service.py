@@ -119,7 +119,13 @@ def bound(services: Services, participant: Participant, command: Command, grant:
     fields = {name: value for name, value in grant if name in Context.__dataclass_fields__}
     context = partial(Context, run_id=to.run_id, **fields)
     return participant.call(
-        command.data, context, command.carry, to.lookup, grant.follows_unknown, storage
+        command.data,
+        command.untyped,
+        context,
+        command.carry,
+        to.lookup,
+        grant.follows_unknown,
+        storage,
     )
 
 

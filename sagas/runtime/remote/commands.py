@@ -60,6 +60,7 @@ def command_for(engine: Engine, snapshot: Snapshot, work: Work) -> Command:
         sent_at=snapshot.now,
         headers=headers.stored_in(run),
         carry=carry and own.resealed(carry, service),
+        untyped=arguments.untyped(),
     )
 
 

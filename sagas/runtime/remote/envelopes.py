@@ -53,6 +53,7 @@ class Command(Envelope):
     sent_at: float = 0  # on the database's clock
     headers: str = ""  # the run's, encoded
     carry: str | None = None  # encoded
+    untyped: dict[str, str] = {}  # the arguments that are a "failure" or "data"
 
 
 class Said(Envelope):
