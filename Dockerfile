@@ -5,7 +5,7 @@ WORKDIR /app
 
 COPY pyproject.toml constraints.txt README.md ./
 COPY sagas sagas
-RUN pip install --no-cache-dir -c constraints.txt '.[django,flower,redis]' gunicorn && rm -r sagas
+RUN pip install --no-cache-dir -c constraints.txt '.[django,flower,prometheus,redis]' gunicorn && rm -r sagas
 
 COPY celeryconfig.py ./
 COPY workers workers

@@ -35,7 +35,7 @@ FLOORS_SLICE := $(SLICE) \
 	tests/processes/test_brokers.py::test_runs_outlive_a_broken_broker[redis-restart] \
 	tests/upgrade/test_upgrade.py::test_old_runs_read_as_they_did_and_keep_their_keys
 
-.PHONY: demo test test-floors test-newest lint bench simulate chaos
+.PHONY: demo test test-floors test-newest lint bench simulate chaos .env
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
@@ -68,12 +68,15 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The secrets that docker-compose.yml needs. Never rewritten: stored runs depend on the key.
+# The secrets that docker-compose.yml needs. It only adds those that are missing, since stored runs
+# depend on the key.
 .env:
-	@umask 077; $(PYTHON) -c 'from secrets import token_hex, token_urlsafe; print( \
+	@umask 077; touch $@; test -z "$$(tail -c 1 $@)" || echo >> $@
+	@$(PYTHON) -c 'from secrets import token_hex, token_urlsafe; print( \
 		f"POSTGRES_PASSWORD={token_hex()}", f"REDIS_PASSWORD={token_hex()}", \
 		f"SAGA_SECRET_KEYS={token_urlsafe(32)}=", f"FLOWER_BASIC_AUTH=admin:{token_hex(12)}", \
-		sep="\n")' > $@
+		f"SAGA_DASHBOARD_TOKEN={token_hex(24)}", f"DJANGO_SECRET_KEY={token_hex()}", sep="\n")' \
+		| while read -r line; do grep -q "^$${line%%=*}=" $@ || echo "$$line" >> $@; done
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=python3.11")'

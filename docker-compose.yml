@@ -95,9 +95,23 @@ services:
       <<: *patience
       test: python -c "import urllib.request as u; u.urlopen('http://127.0.0.1:5555/healthcheck')"
 
+  dashboard:
+    <<: *app
+    command: sagas dashboard --host 0.0.0.0 --port 8555
+    environment:
+      <<: *environment
+      SAGA_DASHBOARD_TOKEN: ${SAGA_DASHBOARD_TOKEN:?run make .env}
+    ports: ["127.0.0.1:8555:8555"]
+    healthcheck:  # not /health, which fails with the workers, when the dashboard is needed most
+      <<: *patience
+      test: python -c "import urllib.request as u; u.urlopen('http://127.0.0.1:8555/login')"
+
   web:
     <<: *app
     command: gunicorn --bind 0.0.0.0:8000 --workers 2 --threads 4 examples.django_shop.wsgi
+    environment:
+      <<: *environment
+      DJANGO_SECRET_KEY: ${DJANGO_SECRET_KEY:?run make .env}
     ports: ["127.0.0.1:8000:8000"]
     healthcheck:
       <<: *patience

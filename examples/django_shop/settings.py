@@ -7,11 +7,46 @@ from sqlalchemy import make_url
 
 from workers import data_folder
 
-SECRET_KEY = token_hex()  # nothing here is signed
+# Without the variable, a login lasts as long as its process, and holds in no other.
+SECRET_KEY = os.environ.get("DJANGO_SECRET_KEY") or token_hex()
 ALLOWED_HOSTS = ["localhost", "127.0.0.1"]
-ROOT_URLCONF = "examples.django_shop.orders.views"
+ROOT_URLCONF = "examples.django_shop.urls"
+WSGI_APPLICATION = "examples.django_shop.wsgi.application"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
-INSTALLED_APPS = ["sagas.contrib.django", "examples.django_shop.orders"]
+INSTALLED_APPS = [
+    "sagas.contrib.django",
+    "examples.django_shop.orders",
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+]
+
+# What the admin needs.
+STATIC_URL = "static/"
+TIME_ZONE, USE_TZ = "UTC", True
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
 
 database: dict[str, Any]
 if os.environ.get("DATABASE_URL"):

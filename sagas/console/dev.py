@@ -12,7 +12,7 @@ from typing import Any
 import click
 from celery import signals
 
-from sagas.console.web.server import listen
+from sagas.console.web.server import Server
 from sagas.runtime.celery import in_place
 from sagas.runtime.engine import Engine
 from sagas.runtime.logs import logger
@@ -20,7 +20,7 @@ from sagas.runtime.logs import logger
 
 def serve(engine: Engine, concurrency: int, ports: Sequence[int]) -> int:
     engine.migrate()
-    server, address = listen(engine, "127.0.0.1", ports)
+    server = Server(engine, "127.0.0.1", ports)
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
@@ -29,8 +29,8 @@ def serve(engine: Engine, concurrency: int, ports: Sequence[int]) -> int:
     in_place.logs_tracebacks = True
 
     def greet(**_: Any) -> None:
-        Thread(target=server.serve_forever, name="sagas-dashboard", daemon=True).start()
-        click.echo(f"Dashboard: {address}")
+        Thread(target=server.run, name="sagas-dashboard", daemon=True).start()
+        click.echo(f"Dashboard: {server.address}")
         click.echo(f"Ready: {', '.join(engine.sagas) or 'no sagas'} on {engine.database}")
         click.echo(f"Start a run with `{engine.command('start SAGA JSON')}`. Ctrl-C stops.")
 

@@ -4,6 +4,7 @@ from uuid import UUID
 from django.http import HttpRequest, JsonResponse
 from django.shortcuts import get_object_or_404
 from django.urls import path, reverse
+from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_GET, require_POST
 
 import sagas
@@ -11,6 +12,7 @@ from examples.django_shop.orders.models import Order
 from examples.django_shop.orders.sagas import order
 
 
+@csrf_exempt  # it reads no cookie, and takes only JSON
 @require_POST
 def checkout(request: HttpRequest) -> JsonResponse:
     """The order's row and its run commit together, or neither does."""

@@ -1,5 +1,6 @@
 """Commands that run until they are stopped."""
 
+import signal
 import sys
 from contextlib import suppress
 
@@ -33,13 +34,15 @@ def dev(concurrency: int, port: int | None) -> None:
     show_default=True,
     help="Any other needs TLS in front.",
 )
-def dashboard(port: int, host: str) -> None:
+@click.option("--prefix", default="", help="The path that a proxy serves it at, such as /sagas.")
+def dashboard(port: int, host: str, prefix: str) -> None:
     """Serve the dashboard, the HTTP API, /metrics and /health."""
-    from sagas.console.web.server import listen
+    from sagas.console.web.server import Server
 
     engine = open_service().engine
     engine.store  # noqa: B018  # a wrong schema is better heard of now
-    server, address = listen(engine, host, [port])
-    click.echo(f"Dashboard: {address}")
+    server = Server(engine, host, [port], prefix)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # lets a repair in flight finish
     with suppress(KeyboardInterrupt):
-        server.serve_forever()
+        click.echo(f"Dashboard: {server.address}")
+        server.run()

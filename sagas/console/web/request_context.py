@@ -10,7 +10,7 @@ from werkzeug.wrappers import Request
 from sagas.api.listing import states
 from sagas.console import parsing
 from sagas.console.admin_service import AdminService
-from sagas.console.web.access import Access
+from sagas.console.web.access import Access, Login
 from sagas.store.queries import Filter
 
 _FILTERS: dict[str, Callable[[str], object]] = {
@@ -27,6 +27,7 @@ class RequestContext:
     base: str  # the path at which the site is mounted
     access: Access | None
     csrf: str
+    login: Login
 
     @property
     def may_repair(self) -> bool:

@@ -1,20 +1,30 @@
 """Takes a request: who is asking, may they, which endpoint, and what an error looks like."""
 
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import PurePath
 from secrets import token_hex
 from typing import Any
 
 from werkzeug.exceptions import Forbidden, HTTPException, Unauthorized
-from werkzeug.utils import redirect
 from werkzeug.wrappers import Request, Response
 
 from sagas.console.views import Health
-from sagas.console.web import api, openapi, pages, rendering, routing, run_page
-from sagas.console.web.access import CSRF, SESSION, Access, Tokens, check_not_forged, session_of
+from sagas.console.web import api, login, openapi, pages, rendering, routing, run_page
+from sagas.console.web.access import (
+    CSRF,
+    SESSION,
+    Access,
+    Login,
+    StaleForm,
+    Tokens,
+    check_not_forged,
+    set_cookie,
+)
 from sagas.console.web.request_context import RequestContext
 from sagas.core import errors
 from sagas.runtime import registry
+from sagas.runtime.engine import Engine
 from sagas.runtime.logs import log_error
 from sagas.store.failures import UNAVAILABLE
 
@@ -24,6 +34,7 @@ _STATUS = {
     errors.Refused: 409,
     errors.InvalidInput: 422,
 }
+_FOR_PROGRAMS = ("/api", "/metrics", "/health")
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _STATIC = {
     each.name: _TYPES[PurePath(each.name).suffix]
@@ -43,12 +54,12 @@ class Site:
     """With `tokens`, it has a login of its own. Mounted in an app, it is told who the user is."""
 
     def __init__(self, tokens: Tokens | None = None) -> None:
-        self._own_tokens = tokens
-        self._open = (_static, _health, self._log_in)
+        self._login = Login(tokens)
+        self._open = (_static, _health, *(view for _, _, view in login.ROUTES))
         routes: list[tuple[str, str, routing.View]] = [
             *pages.ROUTES,
             *run_page.ROUTES,
-            ("POST", "/login", self._log_in),
+            *login.ROUTES,
             ("GET", f"/static/<any({', '.join(map(repr, _STATIC))}):name>", _static),
             ("GET", "/health", _health),
             ("GET", "/metrics", _metrics),
@@ -62,70 +73,75 @@ class Site:
         self._router = routing.Router(routes)
 
     def respond(
-        self, environ: dict[str, Any], base: str, path: str, user: Access | None = None
+        self,
+        environ: dict[str, Any],
+        base: str,
+        path: str,
+        user: Access | None = None,
+        app_login: Login | None = None,
     ) -> Response:
         request = Request(environ, populate_request=False)
         csrf = request.cookies.get(CSRF) or token_hex(16)
-        context = RequestContext(request, base, None, csrf)
+        context = RequestContext(request, base, None, csrf, app_login or self._login)
         try:
-            # A value's limit is checked apart; this allows for escapes and what goes around it.
-            request.max_content_length = 2 * registry.current().settings.storage.max_bytes + 65536
+            request.max_content_length = max_body_bytes(registry.current())
+            request.max_form_memory_size = request.max_content_length
+            context = replace(context, access=_access(context, user))
             view, arguments = self._router.match(environ, path)
-            context = RequestContext(request, base, self._access(request, user), csrf)
-            if self._own_tokens and view is pages.overview and "token" in request.args:
-                view = self._log_in
-            if view not in self._open:
-                _authorise(context)
-            response: Response = view(context, **arguments)
+            if context.login.tokens and path == "/" and "token" in request.args:
+                view = login.log_in
+            try:
+                if view not in self._open:
+                    _authorise(context)
+                response: Response = view(context, **arguments)
+            except (Unauthorized, StaleForm) as error:
+                response = _turn_away(context, path, error)
         except Exception as error:
-            response = self._failure(context, path, error)
+            response = _failure(context, path, error)
+        if response.status_code == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
         if CSRF not in request.cookies and response.mimetype == "text/html":
-            _set_cookie(response, context, CSRF, csrf)
+            set_cookie(request, response, base, CSRF, csrf)
         response.headers.update(_HEADERS)
         return response
 
-    def _access(self, request: Request, user: Access | None) -> Access | None:
-        settings = registry.current().settings
-        tokens = self._own_tokens or Tokens(settings.token, settings.read_token)
-        if (bearer := _bearer(request)) is not None:
-            return tokens.access(bearer)
-        return tokens.session_access(request.cookies.get(SESSION, "")) if self._own_tokens else user
 
-    def _log_in(self, context: RequestContext) -> Response:
-        token = context.request.values.get("token", "").strip()
-        if not (self._own_tokens and self._own_tokens.access(token)):
-            raise Unauthorized("that is not the token")
-        after = context.request.form.get("next", "")
-        response = redirect(
-            context.base + (after if after.startswith("/runs") and after.isprintable() else "/"),
-            303,
-        )
-        _set_cookie(response, context, SESSION, session_of(token))
-        return response
+def max_body_bytes(engine: Engine) -> int:
+    """A value's limit is checked apart; this allows for escapes and what goes around it."""
+    return 2 * engine.settings.storage.max_bytes + 65536
 
-    def _failure(self, context: RequestContext, path: str, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            status, message = error.code or 500, error.description or error.name
-        elif isinstance(error, errors.SagaError):
-            status, message = _STATUS.get(type(error), 503), str(error)
-        elif isinstance(error, UNAVAILABLE):
-            status, message = 503, "the saga database cannot be reached"
-        else:
-            log_error("the dashboard failed", error)
-            status, message = 500, "something went wrong; see the server's log"
-        if path.startswith(("/api", "/metrics", "/health")):
-            response = api.as_json(api.Problem(type(error).__name__, message), status)
-        elif status == 401 and self._own_tokens:
-            tried = "token" in context.request.values
-            after = routing.encoded(context.request.environ, path)
-            response = rendering.page(
-                context, "login", status, message=message if tried else None, next=after
-            )
-        else:
-            response = rendering.page(context, "error", status, message=message)
-        if status == 401:
-            response.headers["WWW-Authenticate"] = "Bearer"
-        return response
+
+def _access(context: RequestContext, user: Access | None) -> Access | None:
+    own, settings = context.login.tokens, registry.current().settings
+    if (bearer := _bearer(context.request)) is not None:
+        return (own or Tokens(settings.token, settings.read_token)).access(bearer)
+    return own.session_access(context.request.cookies.get(SESSION, "")) if own else user
+
+
+def _turn_away(context: RequestContext, path: str, error: Unauthorized | StaleForm) -> Response:
+    """A person gets a way to go on from where they were."""
+    if not path.startswith(_FOR_PROGRAMS):
+        if isinstance(error, Unauthorized):
+            return login.ask_to_log_in(context, path)
+        if login.pending_form(context):
+            return login.ask_to_confirm(context, path)
+    return _failure(context, path, error)
+
+
+def _failure(context: RequestContext, path: str, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        status, message = error.code or 500, error.description or error.name
+    elif isinstance(error, errors.SagaError):
+        status, message = _STATUS.get(type(error), 503), str(error)
+    elif isinstance(error, UNAVAILABLE):
+        status, message = 503, "the saga database cannot be reached"
+    else:
+        log_error("the dashboard failed", error)
+        status, message = 500, "something went wrong; see the server's log"
+    if path.startswith(_FOR_PROGRAMS):
+        kind = Forbidden if isinstance(error, StaleForm) else type(error)
+        return api.as_json(api.Problem(kind.__name__, message), status)
+    return rendering.page(context, "error", status, message=message)
 
 
 def _authorise(context: RequestContext) -> None:
@@ -141,16 +157,6 @@ def _authorise(context: RequestContext) -> None:
 def _bearer(request: Request) -> str | None:
     kind, _, token = request.headers.get("Authorization", "").partition(" ")
     return token.strip() if kind.lower() == "bearer" else None
-
-
-def _set_cookie(response: Response, context: RequestContext, name: str, value: str) -> None:
-    # Lax, so that a link in an alert opens the run. Changes are guarded apart.
-    secure = (
-        context.request.is_secure or context.request.headers.get("X-Forwarded-Proto") == "https"
-    )
-    response.set_cookie(
-        name, value, path=context.base or "/", httponly=True, samesite="Lax", secure=secure
-    )
 
 
 def _static(context: RequestContext, name: str) -> Response:

@@ -7,7 +7,7 @@ from flask import Blueprint, Flask, request, url_for
 from werkzeug.wrappers import Response
 
 from sagas.console.cli import hosted
-from sagas.console.web.access import Access
+from sagas.console.web.access import Access, Login
 from sagas.contrib.flask import lasting
 from sagas.contrib.flask.framework import FlaskFramework
 from sagas.core.errors import ConfigurationError
@@ -44,16 +44,27 @@ class Sagas:
         app.cli.add_command(hosted())
 
 
-def dashboard(access: Callable[[], Access | None], name: str = "sagas") -> Blueprint:
-    """The dashboard and the API. `access` says who the current user is, or None for nobody."""
+def dashboard(
+    access: Callable[[], Access | None],
+    name: str = "sagas",
+    *,
+    login_url: Callable[[str], str] | None = None,
+    log_out: Callable[[], object] | None = None,
+) -> Blueprint:
+    """The dashboard and the API. `access` says who the current user is, or None for nobody.
+
+    `login_url` is given the address to come back to, and returns that of the app's login.
+    `log_out` ends the current user's session; with it, pages have a button for that.
+    """
     from sagas.console.web.site import Site
 
     blueprint, site = Blueprint(name, __name__), Site()
+    login = Login(url=login_url, log_out=log_out)
 
     @blueprint.route("/", methods=["GET", "POST"])
     @blueprint.route("/<path:path>", methods=["GET", "POST"])
     def serve(path: str = "") -> Response:
         base = url_for(".serve").rstrip("/")
-        return site.respond(request.environ, base, f"/{path}", access())
+        return site.respond(request.environ, base, f"/{path}", access(), login)
 
     return blueprint
