@@ -45,6 +45,13 @@ def test_every_service_is_watched_and_nothing_is_open_to_the_network(services):
     assert re.findall(r"^USER (.*)", (ROOT / "Dockerfile").read_text(), re.M) == ["shop"]
 
 
+def test_an_older_env_file_gains_the_missing_secrets_and_keeps_its_own(compose, tmp_path):
+    (tmp_path / ".env").write_text("SAGA_SECRET_KEYS=kept")
+    subprocess.run(["make", ".env"], cwd=tmp_path, check=True)
+    environment = json.loads(compose().stdout)["services"]["dashboard"]["environment"]
+    assert environment["SAGA_SECRET_KEYS"] == "kept"
+
+
 def test_the_services_own_commands_take_an_order(services, cluster):
     # Only what the Dockerfile leaves in the image's working folder.
     image = cluster.folder / "image"
@@ -52,13 +59,14 @@ def test_the_services_own_commands_take_an_order(services, cluster):
     after_install = (ROOT / "Dockerfile").read_text().partition("rm -r sagas")[2]
     for name in re.findall(r"^COPY (\S+)", after_install, re.M):
         (image / name).symlink_to(ROOT / name)
-    web, flower = free_port(), free_port()
+    web, flower, dashboard = free_port(), free_port(), free_port()
     local = {
         r"postgresql://.*": cluster.config["saga_database_url"],
         r"redis://.*": cluster.config["broker_url"],
         r"0\.0\.0\.0": "127.0.0.1",
         r"\b8000\b": str(web),
         r"\b5555\b": str(flower),
+        r"\b8555\b": str(dashboard),
         r"(?<!\S)/data": str(cluster.folder),
     }
 
@@ -84,6 +92,7 @@ def test_the_services_own_commands_take_an_order(services, cluster):
     ours = [name for name in services if "build" in services[name] and name != "migrate"]
     assert not healthy("web")
     assert not healthy("beat")
+    assert not healthy("dashboard")
     running = {name: launch(name, services[name]["command"]) for name in ours}
     until(lambda: fetch(web, "/health")[0] == 200, timeout=120)
     assert outcome(web, checkout(web, "o-1")) == "completed"
@@ -92,4 +101,8 @@ def test_the_services_own_commands_take_an_order(services, cluster):
     login = b64encode(services["flower"]["environment"]["FLOWER_BASIC_AUTH"].encode()).decode()
     assert fetch(flower, "/api/tasks")[0] == 401
     assert fetch(flower, "/api/tasks", Authorization=f"Basic {login}")[0] == 200
-    assert running["payments"].stop() == 0
+    token = services["dashboard"]["environment"]["SAGA_DASHBOARD_TOKEN"]
+    assert fetch(dashboard, "/api/runs/o-1")[0] == 401
+    shown = fetch(dashboard, "/api/runs/o-1", Authorization=f"Bearer {token}")[1]
+    assert (shown["state"], token in running["dashboard"].output) == ("completed", False)
+    assert running["payments"].stop() == running["dashboard"].stop() == 0

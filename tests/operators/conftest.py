@@ -5,6 +5,7 @@ from contextlib import suppress
 from http.client import HTTPConnection
 from types import SimpleNamespace
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import pytest
 from click.testing import CliRunner
@@ -13,6 +14,7 @@ from sagas import NotDone, Refused
 from sagas.console.cli import hosted
 from sagas.runtime import registry
 from tests.support.cluster import reaches
+from tests.support.servers import binary
 from tests.support.waiting import until
 
 TOKENS = {"saga_dashboard_token": "repair-token", "saga_dashboard_read_token": "reading-token"}
@@ -62,14 +64,12 @@ def not_done_until_parked_again(run):
     assert reaches(run, "manual_intervention").parked[0].attempt == 2
 
 
-class Dashboard:
-    def __init__(self, cluster):
-        process = cluster.spawn("sagas", "dashboard", "--port", 0)
-        until(lambda: process.said("Dashboard: "))
-        self.process, self.url = process, re.search(r"http://\S+", process.output)[0]
+class Client:
+    """Asks the site at `url`."""
 
     def __call__(self, path, body=None, token="repair-token", **headers):
-        connection = HTTPConnection(self.url.split("/")[2], timeout=30)
+        root = urlsplit(self.url)
+        connection, path = HTTPConnection(root.netloc, timeout=30), root.path.rstrip("/") + path
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         headers |= {"Authorization": f"Bearer {token}"} if token else {}
         data = json.dumps(body) if isinstance(body, dict) else body
@@ -82,6 +82,27 @@ class Dashboard:
         return SimpleNamespace(
             status=response.status, text=text, headers=response.headers, json=data
         )
+
+
+class Dashboard(Client):
+    def __init__(self, cluster):
+        process = cluster.spawn("sagas", "dashboard", "--port", 0)
+        until(lambda: process.said("Dashboard: "))
+        self.process, self.url = process, re.search(r"http://\S+", process.output)[0]
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import expect, sync_playwright  # which `make test-floors` lacks
+
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        quiet = [
+            "--disable-gpu",
+            "--disable-quic",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        ]
+        yield playwright.chromium.launch(executable_path=binary("chromium", "chromium"), args=quiet)
 
 
 @pytest.fixture(autouse=True)

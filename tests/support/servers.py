@@ -4,6 +4,7 @@ import os
 import pwd
 import shutil
 import signal
+import socket
 import tempfile
 from glob import glob
 from pathlib import Path
@@ -135,6 +136,38 @@ class PgBouncer(Server):
 
     def ping(self):
         psycopg.connect(self.in_front_of(self.postgres.url())).close()
+
+
+class Nginx(Server):
+    """Passes on what is under `prefix` to a port, with the path as it was sent."""
+
+    def __init__(self, prefix, upstream, strips=False):
+        super().__init__()
+        self.prefix, self.upstream, self.strips = prefix, upstream, strips
+
+    def launch(self):
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        (self.folder / "nginx.conf").write_text(f"""
+            daemon off; pid nginx.pid; events {{}}
+            http {{
+                access_log off; {" ".join(f"{kind}_temp_path {kind};" for kind in kinds)}
+                map $request_uri $stripped {{ ~^{self.prefix}(/.*)$ $1; }}
+                server {{
+                    listen 127.0.0.1:{self.port};
+                    location {self.prefix}/ {{
+                        proxy_pass http://127.0.0.1:{self.upstream}{"$stripped" * self.strips};
+                        proxy_set_header Host $http_host;
+                        proxy_set_header X-Forwarded-Proto $scheme;
+                    }}
+                    location / {{ return 404; }}
+                }}
+            }}
+        """)
+        nginx = binary("nginx", "nginx")
+        return self.spawn(nginx, "-p", self.folder, "-c", "nginx.conf", "-e", "stderr")
+
+    def ping(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
 
 
 class Redis(Server):
