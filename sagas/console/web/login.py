@@ -8,7 +8,6 @@ from dataclasses import replace
 from urllib.parse import parse_qsl, urlencode
 
 from werkzeug.datastructures import MultiDict
-from werkzeug.exceptions import Unauthorized
 from werkzeug.utils import redirect
 from werkzeug.wrappers import Response
 
@@ -33,7 +32,7 @@ def show_login(context: RequestContext) -> Response:
 def log_in(context: RequestContext) -> Response:
     request, tokens = context.request, context.login.tokens
     if not tokens:
-        raise Unauthorized("this dashboard uses the application's login")
+        return _login_page(context, 401)
     token, after = request.values.get("token", "").strip(), _local(request.form.get("next", ""))
     sent = request.form.get("pending", "") if is_from_this_site(request) else ""
     pending = Form(parse_qsl(sent, keep_blank_values=True))
@@ -82,7 +81,7 @@ def ask_to_confirm(context: RequestContext, path: str) -> Response:
 def pending_form(context: RequestContext) -> Form:
     """What the operator filled in. Another site's form is never offered for confirmation."""
     fields = context.request.form.items(multi=True) if is_from_this_site(context.request) else ()
-    return Form([(name, value) for name, value in fields if name not in ("csrf", "token")])
+    return Form([(name, value) for name, value in fields if name != "csrf"])
 
 
 def _address(context: RequestContext, path: str) -> str:

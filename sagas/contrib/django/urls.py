@@ -11,7 +11,7 @@ from django.contrib.auth import logout
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
 from django.core.handlers.asgi import ASGIRequest
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import resolve_url
 from django.urls import NoReverseMatch, Resolver404, re_path, resolve, reverse
 from django.views.decorators.csrf import csrf_exempt
@@ -36,7 +36,14 @@ def serve(request: HttpRequest, path: str) -> HttpResponse:
     answer = _site.respond(_environ(request), base, f"/{path}", access, login)
     if answer.status_code == 401 and answer.mimetype == "text/html" and user.is_authenticated:
         raise PermissionDenied
-    return HttpResponse(answer.get_data(), status=answer.status_code, headers=dict(answer.headers))
+    parts: dict[str, Any] = {
+        "content": answer.data,
+        "status": answer.status_code,
+        "headers": dict(answer.headers),
+    }
+    if answer.location:  # Django's test client follows only a redirect of its own class
+        return HttpResponseRedirect(answer.location, **parts)
+    return HttpResponse(**parts)
 
 
 def _environ(request: HttpRequest) -> dict[str, Any]:

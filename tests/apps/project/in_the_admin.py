@@ -146,7 +146,7 @@ def test_a_key_may_hold_slashes():
 def test_the_dashboard_is_behind_the_projects_login():
     run = book.start({"order_id": "o-1"})
     page = f"/sagas/runs/{run.id}"
-    assert Client().get(page)["Location"] == f"/admin/login/?next={page}"
+    assert Client().get(page).url == f"/admin/login/?next={page}"
     assert (Client().get("/sagas/api/runs").status_code, staff("cy").get(page).status_code) == (
         401,
         403,
