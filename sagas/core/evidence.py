@@ -85,7 +85,7 @@ def finding(draft: Draft, event: ReconcileResult) -> None:
     if lookup is None and (answer.outcome is not Outcome.DONE or operation.phase is Phase.DONE):
         return  # a repeat, or a lookup that was given up and proves nothing
     if lookup:
-        _end_lookup(draft, operation, answer.after)
+        _end_lookup(draft, operation, None if answer.outcome is Outcome.AGAIN else answer.after)
     denies = answer.outcome in (Outcome.NOT_DONE, *REFUSALS)
     # Rule: a reconciler's NotDone is believed only when quiet.
     too_early = denies and not (lookup and lookup.quiet)
@@ -153,7 +153,8 @@ def found_done(draft: Draft, operation: Operation, answer: Answer, key: int) -> 
 def finish(draft: Draft, operation: Operation, answer: Answer, key: int) -> None:
     operation.phase, operation.key, operation.emits = Phase.DONE, key, answer.emits
     operation.result, operation.reason, operation.lookup = answer.value, "", None
-    operation.shape, operation.finishes = answer.shape or operation.shape, answer.finishes
+    operation.shape = answer.shape or operation.shape
+    operation.finishes |= answer.finishes  # also when an operator has to supply its result
     if operation.hold and operation.hold.cause is not Cause.DISPUTED:
         operation.hold = None
     if answer.value is None and not draft.plan.never_parks(operation.name):
