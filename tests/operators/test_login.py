@@ -40,7 +40,7 @@ def test_filters_and_a_pending_repair_outlast_a_login(cluster, browser, kind):
     fits(page, f"{kind}-logged-in")
 
     cancel(page, REASON, before_confirming=context.clear_cookies)
-    expect(page.get_by_text("nothing has been changed yet")).to_be_visible()
+    expect(page.get_by_text("has not taken effect")).to_be_visible()
     fits(page, f"{kind}-lapsed")
     if kind in STANDALONE:
         host.log_in(page, "a wrong token")
@@ -85,6 +85,9 @@ def test_what_a_login_keeps_and_what_it_does_not(make_cluster):
     refused = log_in(held, "reading-token")
     assert (refused.status, form_in(refused.text)) == (403, held)
     assert log_in(held).text.count('name="reason"') == 2
+    typed = log_in(held | {"pending": "verb=signal&token=tok_4242"}).text
+    assert "tok_4242" not in typed.partition("<details>")[0]
+    assert form_in(typed, verb="signal")["token"] == "tok_4242"
     for foreign in ({"Sec_Fetch_Site": "cross-site"}, {"Origin": "http://127.0.0.1:1"}):
         assert form_in(post(path, repair, **foreign).text) == {"next": "/"}
         assert log_in(held, **foreign).status == 303

@@ -23,6 +23,8 @@ from sagas.console.web.rendering import page
 from sagas.console.web.request_context import RequestContext
 
 Form = MultiDict[str, str]
+# The fields that are shown at once. Any other may be part of a result or a signal, and so a secret.
+_PLAIN = ("verb", "operation", "outcome", "attempt", "after", "new_key", "reason", "by")
 
 
 def show_login(context: RequestContext) -> Response:
@@ -108,7 +110,12 @@ def _login_page(
 
 
 def _confirm_page(context: RequestContext, status: int, address: str, pending: Form) -> Response:
-    return page(context, "pending", status, address=address, form=pending)
+    filled = [name for name, values in pending.lists() if any(values)]
+    plain = [name for name in filled if name in _PLAIN]
+    others = [name for name in filled if name not in _PLAIN]
+    return page(
+        context, "pending", status, address=address, form=pending, plain=plain, others=others
+    )
 
 
 ROUTES: list[tuple[str, str, routing.View]] = [
