@@ -95,7 +95,7 @@ class Framework:
         return nullcontext()
 
     def around_request(self) -> AbstractContextManager[object]:
-        """For the dashboard's own server, which has a thread for each connection."""
+        """For the dashboard's own server, whose threads serve one request after another."""
         return nullcontext()
 
     def call(self, call: Call, finish: Callable[[Awaitable[Any]], Any]) -> Answer:
