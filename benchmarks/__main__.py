@@ -14,6 +14,7 @@ PARTS = (
     speed.features,
     speed.growth,
     speed.scale,
+    speed.processes,
     speed.migration,
     speed.tools,
     recovery.recovery,

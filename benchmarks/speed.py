@@ -128,6 +128,17 @@ def scale(bench):
     print({f"{name}, ms": figure(value) for name, value in found.items()}, flush=True)
 
 
+def processes(bench):
+    for option in ({"fair_by": "account"}, {"priority": 1}):
+        found = bench.once("behind_a_backlog", runs=100_000, many=True, **option)
+        print(
+            f"\nOne run behind 100,000 with {option}, ms:", {n: figure(v) for n, v in found.items()}
+        )
+    for rounds in (100, 1000):
+        found = bench.once("one_long_run", work="rounds", steps=rounds)
+        print(f"{rounds:,} rounds: {found['value']:.2f} s, {found['log'] / 1e6:.2f} MB of log")
+
+
 def migration(bench):
     seconds = bench.once("migrating", stored=1_000_000, runs=100_000)["value"]
     print(f"\nMigrating a million runs, 100,000 of them with ready work: {figure(seconds)} s")

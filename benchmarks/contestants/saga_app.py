@@ -48,9 +48,13 @@ def as_flow():
 
 def as_saga():
     locks = {"own_lock": ["order:{key}"], "one_lock": ["account:{account}"]}.get(given.work, [])
-    saga = sagas.Saga("order", input=Order, key="key", locks=locks)
+    saga = sagas.Saga("order", input=Order, key="key", locks=locks, fair_by=option("fair_by"))
     if given.work == "each":
         saga.step(name="item", each={"item": "items"}, **OPTIONS)(lambda key, item: item)
+        return saga
+    if given.work == "rounds":
+        poll = saga.step(name="poll", rounds=STEPS, **OPTIONS)
+        poll(lambda ctx: sagas.Again(carry=ctx.round) if ctx.round < STEPS else None)
         return saga
     for number in range(STEPS):
         options = {"name": f"step{number}", **OPTIONS}
