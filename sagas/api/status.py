@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 from msgspec.structs import replace
 from pydantic_core import to_jsonable_python
@@ -31,6 +31,7 @@ from sagas.runtime import stalls
 from sagas.runtime.engine import Engine
 from sagas.runtime.stalls import Stall
 from sagas.runtime.unit_of_work import UnitOfWork
+from sagas.store.database import Execute
 from sagas.store.limits import Pause
 from sagas.store.locks import Blocker
 from sagas.store.reads import Snapshot
@@ -68,6 +69,16 @@ class AttemptError:
     operation: str  # ends with `.reconcile` for a lookup
     attempt: int
     traceback: str
+
+
+class Basis(NamedTuple):
+    """What a status was made from, for the operators' view of the same moment."""
+
+    engine: Engine
+    run: RunState  # with all of its items
+    input: str  # encoded
+    now: float
+    execute: Execute
 
 
 class _ByStep(dict[str, R]):
@@ -320,6 +331,10 @@ class Status:
             "steps": steps,
         }
         return dict(to_jsonable_python(found, inf_nan_mode="strings"))
+
+    def _basis(self) -> Basis:
+        snapshot = self._snapshot
+        return Basis(self._engine, self._run, snapshot.input, snapshot.now, self._unit().search)
 
     def _restored(self, name: str, stored: str) -> Any:
         known, saga = self._engine.names(self._run, name)[1], self._engine.sagas.get(self.saga)

@@ -1,103 +1,118 @@
-"""The repairs that a page offers for a run, and what its forms do. The Django admin shares them."""
+"""The repair forms of a run's page, and what they do. The dashboard and the admin share them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast, get_args
 
-from sagas.api.run import Run
+from sagas.api.run import Run, who
 from sagas.console import parsing
 from sagas.console.admin_service import AdminService, Verb
+from sagas.console.forms import Input, value_from
+from sagas.console.offers import Offer, inputs_of
 from sagas.console.views import RunView
-from sagas.core.errors import InvalidInput
+from sagas.core.errors import InvalidInput, Refused
+from sagas.definition.calls import clipped
 
-_RESOLVE = {
-    "done": (
-        "Mark as done",
-        "The run will go on as if {0} had succeeded. Check with its provider first.",
-    ),
-    "not-done": (
-        "Mark as not done",
-        "{0} will be sent again. If it did take effect, that may happen twice.",
-    ),
-    "again": (
-        "Mark as ended, for this round",
-        "The next round of {0} will begin now, under a new key.",
-    ),
-    "rejected": (
-        "Mark as rejected",
-        "{0} will be given up. If it did take effect, that will not be undone.",
-    ),
+REPEAT_SECONDS = 30  # within which the same form is a double click, and not a second thought
+_NOTED_AS = {
+    "retry": "retried",
+    "cancel": "cancelled",
+    "finish": "finished",
+    "wake": "woken",
+    "resolve": "resolved_",
 }
 
 
 @dataclass(frozen=True)
-class Action:
-    label: str
-    warning: str
-    verb: str
-    operation: str = ""
-    outcome: str = ""
-    takes_json: bool = False
-    attempt: int | None = None
-    cause: str = ""
-
-    @property
-    def fields(self) -> dict[str, str]:
-        """The hidden fields of its form, which `perform` reads."""
-        fields = {"verb": self.verb, "operation": self.operation, "outcome": self.outcome}
-        seen = {"attempt": str(self.attempt), "cause": self.cause}
-        return {**fields, **(seen if self.verb == "resolve" else {})}
+class Form:
+    id: str
+    offer: Offer
+    hidden: dict[str, str]  # which `perform` reads
+    inputs: list[tuple[Input, str]]  # each with what was typed into it
+    typed: dict[str, str]  # reason, by, after and new_key
+    refusal: str  # if this is the form that has just been refused
 
 
-def offered(run: RunView) -> list[Action]:
-    actions = []
-    for parked in run.parked:
-        for way in parked.ways_out:
-            if way.outcome:
-                label, warning = _RESOLVE[way.outcome]
-                label = label.replace("Mark", f"Mark {parked.operation}")
-                label += f" (attempt {parked.attempt})" if parked.attempt else ""
-                warning = warning.format(parked.operation)
-                details = (way.outcome, way.takes_result, parked.attempt, parked.cause)
-                actions.append(Action(label, warning, "resolve", parked.operation, *details))
-    verbs = [way.verb for each in run.parked for way in each.ways_out]
-    if "retry" in verbs or any(hook.state == "failed" for hook in run.hooks):
-        retry = Action(
-            "Retry", "The run gets fresh attempts. Nothing is repeated on a guess.", "retry"
-        )
-        actions.insert(0 if verbs[:1] == ["retry"] else len(actions), retry)
-    for name in run.awaits:
-        actions.append(
-            Action(
-                f"Send {name}",
-                "The run will go on with this value.",
-                "signal",
-                name,
-                takes_json=True,
-            )
-        )
-    if run.can_cancel:
-        actions.append(Action("Cancel run", "Every step that is done will be undone.", "cancel"))
-    return actions
+@dataclass(frozen=True)
+class Forms:
+    offered: list[Form]
+    # A refusal whose form is no longer offered, and the reason that had been typed into that.
+    refusal: str = ""
+    reason: str = ""
+
+    def of(self, parked: str | None) -> list[Form]:
+        """Those that resolve this operation or, with None, those for the whole run."""
+        return [
+            each
+            for each in self.offered
+            if parked == (each.offer.operation if each.offer.verb == "resolve" else None)
+        ]
+
+
+def forms_for(run: RunView, sent: Mapping[str, str], refusal: str = "") -> Forms:
+    """What was sent goes back only into the form that it came from, aimed at the same attempt."""
+    forms = []
+    for offer in run.repairs:
+        aim = {"verb": offer.verb, "operation": offer.operation, "outcome": offer.outcome}
+        name = "-".join(aim.values())
+        if offer.verb == "resolve":
+            aim |= {"attempt": str(offer.attempt), "cause": offer.cause}
+        is_refused = bool(refusal) and all(sent.get(key, "") == aim[key] for key in aim)
+        own = sent if is_refused else {}
+        inputs = [(e, "" if e.kind == "secret" else own.get(e.name, "")) for e in offer.inputs]
+        typed = {key: own.get(key, "") for key in ("reason", "by", "after", "new_key")}
+        hidden = aim | {"seen": str(run.history_paging.total)}
+        forms.append(Form(name, offer, hidden, inputs, typed, refusal if is_refused else ""))
+    if not refusal or any(each.refusal for each in forms):
+        return Forms(forms)
+    return Forms(forms, refusal, sent.get("reason", "").strip())
 
 
 def perform(service: AdminService, run: Run, form: Mapping[str, str]) -> None:
-    verb, operation, reason = (
-        form.get(name, "").strip() for name in ("verb", "operation", "reason")
+    """The second of two clicks does nothing, and is no error."""
+    if _is_repeat(service, run, form):
+        return
+    try:
+        _perform(service, run, form)
+    except Refused:
+        if not _is_repeat(service, run, form):  # the first click may have committed just now
+            raise
+
+
+def _is_repeat(service: AdminService, run: Run, form: Mapping[str, str]) -> bool:
+    """Whether the history has gained this very repair since its page was drawn."""
+    verb, seen = form.get("verb", ""), form.get("seen", "")
+    if verb not in _NOTED_AS or not (seen.isascii() and seen.isdigit() and len(seen) < 10):
+        return False
+    outcome = form.get("outcome", "").replace("finish", "done").replace("-", "_")
+    reason, operation = clipped(form.get("reason", "").strip()), form.get("operation") or None
+    own = _NOTED_AS[verb] + outcome, operation, reason, who(service.by)
+    status = run.status()
+    since = status._basis().now - REPEAT_SECONDS
+    return any(
+        (each.event, each.operation, each.detail, each.by) == own and each.at.timestamp() > since
+        for each in status.history[int(seen) :]
+    )
+
+
+def _perform(service: AdminService, run: Run, form: Mapping[str, str]) -> None:
+    verb, operation, outcome, reason, after = (
+        form.get(name, "").strip() for name in ("verb", "operation", "outcome", "reason", "after")
     )
     attempt = parsing.attempt(form["attempt"]) if "attempt" in form else None
-    cause = form.get("cause")
+    cause, value = form.get("cause"), None
     if verb == "resolve":
         # Before any complaint about the form, whose page would come back aimed at a newer attempt.
         service.check_unchanged(run, operation, attempt, cause)
-    value = parsing.json_value(form.get("value", "").strip() or "null", "the value")
+    if verb == "signal" or outcome in ("done", "finish"):
+        value = value_from(inputs_of(run.status()._basis(), verb, operation), form)
     if verb == "signal":
         service.signal(run, operation, value)
     elif not reason:
         raise InvalidInput("give a reason; it is kept in the run's history")
     elif verb == "resolve":
-        outcome, new_key = form.get("outcome", ""), "new_key" in form
-        service.resolve(run, operation, outcome, reason, value, new_key, attempt, cause)
+        new_key, wait = "new_key" in form, parsing.duration(after) if after else 0
+        service.resolve(run, operation, outcome, reason, value, new_key, attempt, cause, wait)
     elif verb in get_args(Verb):
         service.repair(cast(Verb, verb), run, reason)
     else:

@@ -12,6 +12,7 @@ from sagas.api.remote import reply_as_json
 from sagas.api.run import Run, get, who
 from sagas.api.saga import start_accepted
 from sagas.console import parsing
+from sagas.console.paging import Window
 from sagas.console.views import Changed, Health, Overview, Page, RunView, run_view
 from sagas.core import repairs
 from sagas.core.errors import InvalidInput, NotFound, Refused
@@ -97,8 +98,8 @@ class AdminService:
             labels.append((stored.pop(), value))
         return replace(where, labels=tuple(labels))
 
-    def view(self, run: Run, payloads: bool = False) -> RunView:
-        return run_view(run.status(), self.engine.command, payloads)
+    def view(self, run: Run, payloads: bool = False, window: Window | None = None) -> RunView:
+        return run_view(run.status(), self.engine.command, payloads, window)
 
     def runs(self, where: Filter, limit: int, before: str | None = None) -> Page:
         found = self.engine.store.queries.runs(self.execute, where, limit + 1, before)

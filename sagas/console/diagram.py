@@ -4,6 +4,7 @@ from collections.abc import Collection
 from datetime import timedelta
 
 from sagas.console.admin_service import AdminService
+from sagas.console.listings import state_of
 from sagas.console.views import RunView
 from sagas.core.plan import Plan
 from sagas.definition.blueprint import Blueprint
@@ -41,16 +42,19 @@ def of_saga(service: AdminService, name: str) -> str:
 
 
 def of_run(run: RunView) -> str:
+    counts = {each.step: each.summary for each in run.fan_outs}
     labels = {
-        step.name: f"{step.name}: {step.state}" + f", round {step.round}" * bool(step.rounds)
+        step.name: f"{step.name}: {state_of(step)}"
+        + f", round {step.round}" * bool(step.rounds)
+        + (f" ({counts[step.name]})" if step.name in counts else "")
         for step in run.steps
     }
     lines = _chart(labels, run.needs, [step.name for step in run.steps if step.fallback_for])
     for number, step in enumerate(run.steps):
         if step.void:
             lines.append(f'    s{number} -. void .-> v{number}(["{step.void.state}"])')
-        if step.state in _FILLS:
-            lines.append(f"    style s{number} fill:{_FILLS[step.state]},color:#000")
+        if fill := _FILLS.get(state_of(step)):
+            lines.append(f"    style s{number} fill:{fill},color:#000")
     return "\n".join(lines)
 
 

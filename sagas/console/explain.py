@@ -1,4 +1,4 @@
-"""Why a run is where it is, in sentences, and each way out."""
+"""Why a run is parked, in sentences, and each way out."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from shlex import quote
 
 from sagas.api.operation_status import OperationStatus
 from sagas.api.status import Parked, Status
+from sagas.console.forms import step_for
+from sagas.console.wording import named
 from sagas.core.plan import PREPARE, action_of
 from sagas.core.state import Cause
 
@@ -37,6 +39,7 @@ class Explanation:
     idempotency_key: str | None  # to look for at the provider
     ways_out: list[WayOut]
     advice: str  # what to write, so that the next run does not park
+    child: str | None = None  # the run that the operation is, or undoes
 
 
 def operations(status: Status) -> Iterator[OperationStatus]:
@@ -54,57 +57,31 @@ def explanations(status: Status, command: Callable[[str], str]) -> list[Explanat
         unsure = _NOT_KNOWN.get(Cause(parked.cause), "No outcome of {name} is in doubt.")
         if operation and operation.state == "unknown" and parked.cause != Cause.DISPUTED:
             unsure = _NOT_KNOWN[Cause.UNKNOWN]
+        action = by_name.get(action_of(parked.operation))
+        child = action.child if action else None
         found.append(
             Explanation(
                 *(parked.operation, parked.cause, parked.reason, parked.attempt),
                 known=_known(status),
                 not_known=unsure.format(name=parked.operation),
                 idempotency_key=operation.idempotency_key
-                if operation and operation.attempts
+                if operation and operation.attempts and not child
                 else None,
                 ways_out=list(_ways_out(status, parked, operation, command)),
                 advice=parked.advice,
+                child=child,
             )
         )
     return found
 
 
-def waits(status: Status) -> list[str]:
-    """What keeps a run that is not parked from moving."""
-    lines = [
-        f"Waits for the lock {each.lock}, behind run {each.run_id} ({each.key}), "
-        f"which is {each.state}."
-        for each in status.blocked_by
-    ]
-    for name, pause in status.paused.items():
-        lines.append(
-            f"{name} was paused by {pause.by or 'someone'}: {pause.reason or 'no reason given'}."
-        )
-    lines += (f"{each}." for each in status.stalled)
-    if status.deadline:
-        lines.append(f"Unwinds unless it has ended by {status.deadline:%Y-%m-%d %H:%M:%S} UTC.")
-    for name in status.awaits:
-        until = status.steps[name].until
-        lines.append(
-            f"Waits for the signal {name}"
-            + (f" until {until:%Y-%m-%d %H:%M:%S} UTC." if until else ".")
-        )
-    return lines
-
-
 def _known(status: Status) -> str:
-    def listed(state: str) -> str:
-        names = [
-            name
-            for name, step in status.steps.items()
-            if state in ({each.state for each in step.items} or {step.state})
-        ]
-        return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
-
-    undone = listed("compensated")
-    return f"Done and not undone: {listed('done') or 'nothing'}." + (
-        undone and f" Undone: {undone}."
+    actions = [each for step in status.steps.values() for each in step.items or (step,)]
+    done, undone = (
+        named(each.name for each in actions if each.state == state)
+        for state in ("done", "compensated")
     )
+    return f"Done and not undone: {done or 'nothing'}." + (undone and f" Undone: {undone}.")
 
 
 def _ways_out(
@@ -116,7 +93,7 @@ def _ways_out(
         return WayOut(when, command(f"{word} {status.id}"), word)
 
     def resolve(when: str, outcome: str) -> WayOut:
-        takes_result = outcome == "done" and name == action_of(name)
+        takes_result = outcome in ("done", "finish") and name == action_of(name)
         words = f"resolve {status.id} {quote(name)} {outcome}" + " --result JSON" * takes_result
         words += f" --attempt {parked.attempt}"
         return WayOut(when, command(words), "resolve", outcome, takes_result)
@@ -130,6 +107,8 @@ def _ways_out(
         yield resolve("To give its result", "done")
     elif cause in (Cause.UNKNOWN, Cause.DISPUTED):
         yield resolve("If it took effect, exactly once", "done")
+        if status.can_finish and (step := step_for(status._basis(), name)) and step.may_finish:
+            yield resolve("If it did, and that completes the run", "finish")
         if not operation or operation.state not in ("done", "compensated"):
             yield resolve("If it did not, to try again", "not-done")
             if operation and operation.round < operation.rounds:

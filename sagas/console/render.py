@@ -1,19 +1,17 @@
 """Runs as text. Lines are never wrapped or cut, so that ids survive a pipe."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
-from itertools import islice
 
 import click
 
-from sagas.api.operation_status import OperationStatus
+from sagas.api.status import HistoryEntry
+from sagas.console.listings import Listing, Row
+from sagas.console.paging import Paging
 from sagas.console.views import RunView
+from sagas.console.wording import moment as moment
+from sagas.console.wording import utc
 from sagas.core.plan import StepPlan, Subscription
-from sagas.core.state import DEFAULT_PRIORITY
 from sagas.store.queries import Group, Summary
-
-MAX_ITEMS = 20
 
 _COLOURS = {
     **dict.fromkeys(("completed", "done"), "green"),
@@ -62,14 +60,12 @@ def subscribers(subscriptions: Sequence[Subscription]) -> None:
 def show(run: RunView) -> None:
     _columns([(run.saga, run.key, run.state, f"run {run.id}")])
     lines = [f"A step of run {run.parent}."] if run.parent else []
-    lines += ["Its data has been pruned or erased."] if run.pruned else []
-    lines += ["Finished early: the steps that had not begun are skipped."] * run.finished_early
-    lines += [f"Priority {run.priority}."] * (run.priority != DEFAULT_PRIORITY)
-    if run.failure and not any(each.reason == run.failure.reason for each in run.parked):
-        lines.append(f"Cause: {run.failure}")
-    for line in (*lines, *run.waits, ""):
+    for line in (*lines, *run.notes, *run.waits, ""):
         click.echo(printable(line))
-    _columns(map(_step_row, listed_operations(run)), indent="  ")
+    _listing(run.operations, "--steps-page")
+    for each in run.fan_outs:
+        click.echo(f"\nItems of {each.step}: {each.summary}")
+        _listing(each, "--items-page")
     if run.events:
         click.echo("\nEvents:")
         names = {each.id: f"after {each.name}" for each in run.events}
@@ -77,23 +73,18 @@ def show(run: RunView) -> None:
             ((each.name, each.id, names.get(each.causation_id or "", "")) for each in run.events),
             indent="  ",
         )
-    click.echo(f"\nTimeline, from {moment(run.created_at)} UTC:")
-    timeline = (
-        (
-            f"+{max(0, (entry.at - run.created_at).total_seconds()):.2f}s",
-            (entry.operation or "") + (f" #{entry.attempt}" if entry.attempt else ""),
-            entry.event,
-            f"{entry.detail} (by {entry.by})".lstrip() if entry.by else entry.detail,
-        )
-        for entry in run.history
-    )
-    _columns(timeline, indent="  ")
+    if run.history_paging.pages > 1 and run.interventions:
+        click.echo("\nWhat people did:")
+        _timeline(run, run.interventions)
+    click.echo(f"\nTimeline, from {utc(run.created_at)}:")
+    _timeline(run, run.history)
+    _more(run.history_paging, "--history-page")
     ways_out(run)
 
 
 def errors(run: RunView) -> None:
     for each in run.errors or ():
-        click.echo(f"\n{each.operation} #{each.attempt}, at {moment(each.at)} UTC:")
+        click.echo(f"\n{each.operation} #{each.attempt}, at {utc(each.at)}:")
         for line in each.traceback.split("\n"):
             click.echo("  " + printable(line))
 
@@ -107,56 +98,39 @@ def ways_out(run: RunView) -> None:
             click.echo(parked.advice)
 
 
-def listed_operations(run: RunView) -> Iterator[OperationStatus]:
-    """Of a long list, only the items that have not ended well."""
-    for step in run.steps:
-        items = list(step.items)
-        if len(items) > MAX_ITEMS:
-            unwell = (
-                each
-                for each in items
-                if each.state not in ("done", "compensated")
-                or (each.compensation and each.compensation.state != "done")
-            )
-            items = list(islice(unwell, MAX_ITEMS))
-        for action in (step, *items):
-            yield from filter(None, (action, action.void, action.compensation))
-    yield from run.hooks
-
-
-def remark(each: OperationStatus) -> str:
-    if each.items:
-        return ", ".join(
-            f"{count:,} {state}"
-            for state, count in Counter(item.state for item in each.items).items()
-        )
-    parts = (
-        each.fallback_for and f"fallback for {each.fallback_for}",
-        each.rounds and f"round {each.round:,} of {each.rounds:,}",
-        each.progress and "progress {:,} of {:,}".format(*each.progress),
-        each.reason + (each.code and f" [{each.code}]"),
-    )
-    said = ", ".join(str(part) for part in parts if part)
-    return f"{said} until {moment(each.until)} UTC".lstrip() if each.until else said
-
-
 def counted(runs: int) -> str:
     return f"{runs:,} run{'' if runs == 1 else 's'}"
 
 
-def moment(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M:%S}"
+def _listing(listing: Listing, option: str) -> None:
+    _columns(map(_row, listing.rows), indent="  ")
+    _more(listing.paging, option)
 
 
-def _step_row(each: OperationStatus) -> tuple[str, ...]:
-    attempts = f"{each.attempts} attempt{'' if each.attempts == 1 else 's'}"
-    begun = (attempts, f"key {each.idempotency_key}") if each.attempts else ("", "")
-    return (
-        each.name,
-        each.state,
-        *(("", f"run {each.child}") if each.child else begun),
-        remark(each),
+def _row(row: Row) -> tuple[str, ...]:
+    attempts = f"{row.attempts} attempt{'' if row.attempts == 1 else 's'}"
+    begun = (attempts, f"key {row.idempotency_key}") if row.idempotency_key else ("", "")
+    note = f"{row.note}  {row.value}".strip()
+    return row.name, row.state, *(("", f"run {row.child}") if row.child else begun), note
+
+
+def _timeline(run: RunView, entries: Iterable[HistoryEntry]) -> None:
+    rows = (
+        (
+            f"+{max(0, (entry.at - run.created_at).total_seconds()):.2f}s",
+            (entry.operation or "") + (f" #{entry.attempt}" if entry.attempt else ""),
+            entry.event,
+            f"{entry.detail} (by {entry.by})".lstrip() if entry.by else entry.detail,
+        )
+        for entry in entries
     )
+    _columns(rows, indent="  ")
+
+
+def _more(paging: Paging, option: str) -> None:
+    if paging.pages > 1:
+        following = f"{option} {paging.page + 1} or " * (paging.page < paging.pages)
+        click.echo(f"  {paging}. Add {following}--all for more.")
 
 
 def aligned(rows: Iterable[Sequence[str]], styled: bool = False) -> Iterator[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sagas.runtime.engine import Engine
 from sagas.store.database import Execute
-from sagas.store.leases import Workers
+from sagas.store.leases import Capabilities, Workers
 from sagas.store.limits import counted_as
 from sagas.store.work import Lane
 
@@ -51,20 +51,32 @@ def find(engine: Engine, execute: Execute, lanes: Iterable[Lane] | None = None) 
     ]
 
 
+def lack_of_workers(
+    workers: Workers, queue: str, task: str, remote: bool
+) -> tuple[str, str] | None:
+    """The cause and the reason, if no live worker could take this work."""
+    if _able(workers, queue, task, remote):
+        return None
+    if remote:
+        return "no_handler", "no live worker has its stub"
+    if any(queue in each.queues for each in workers.capabilities):
+        return "no_handler", "no live worker on that queue has its handler"
+    return "no_worker", "no live worker reads that queue"
+
+
+def _able(workers: Workers, queue: str, task: str, remote: bool) -> list[Capabilities]:
+    if remote:
+        return [each for each in workers.capabilities if task in each.stubs]
+    return [each for each in workers.capabilities if queue in each.queues and task in each.tasks]
+
+
 def _why(
     lane: Lane, workers: Workers, is_limited: bool, is_full: bool, lease: float
 ) -> tuple[str, str] | None:
-    everyone = workers.capabilities
     if lane.problem:
         return "broker" if lane.remote else "error", lane.problem
-    if lane.remote:
-        able = [each for each in everyone if lane.task in each.stubs]
-    elif readers := [each for each in everyone if lane.queue in each.queues]:
-        able = [each for each in readers if lane.task in each.tasks]
-    else:
-        return "no_worker", "no live worker reads that queue"
-    if not able:
-        return "no_handler", "no live worker has its stub" if lane.remote else _NO_HANDLER
+    if not (able := _able(workers, lane.queue, lane.task, lane.remote)):
+        return lack_of_workers(workers, lane.queue, lane.task, lane.remote)
     if lane.task in workers.working_on:
         return None
     if is_limited:
@@ -84,5 +96,4 @@ def _why(
     return "not_taken", "its workers take no work from it; they are busy, stuck or cut off"
 
 
-_NO_HANDLER = "no live worker on that queue has its handler"
 _LIMIT = "attempts whose workers have gone fill its max_in_flight, until their timeout has passed"

@@ -47,7 +47,7 @@ def test_an_operator_repairs_a_run_by_keyboard_and_on_a_phone(make_cluster, brow
     flower = f"http://127.0.0.1:5555/task/{runs['lost-1'].id}:charge:1"
     expect(page.get_by_role("link", name="charge #1")).to_have_attribute("href", flower)
     page.get_by_role("button", name="Mark charge as done").press("Enter")
-    for text in ('"ch_1"', "seen at the provider", "ann"):
+    for text in ("ch_1", "seen at the provider", "ann"):
         page.keyboard.type(text)
         page.keyboard.press("Tab")
     page.keyboard.press("Enter")

@@ -1,6 +1,7 @@
 """Starting runs and looking at them."""
 
 import json
+from typing import Any
 
 import click
 
@@ -17,9 +18,12 @@ from sagas.console.commands.shared import (
     read_source,
     wants_json,
 )
+from sagas.console.paging import Window
 from sagas.core.errors import NotFound
 from sagas.core.state import DEFAULT_PRIORITY, State
 from sagas.store.queries import Filter
+
+_PAGE = click.IntRange(1)
 
 
 @click.command()
@@ -50,7 +54,7 @@ def start(
         click.echo(run.id)
     if waits := wait or timeout is not None:
         run.wait(timeout)
-    view = service.view(run)
+    view = service.view(run, window=None if wants_json() else Window())
     answer(view, lambda: render.show(view) if waits else None)
     if not run.created:
         raise failure(f"nothing was started: this key already has that run ({view.state})")
@@ -85,11 +89,19 @@ def list_runs(where: Filter, group: bool, limit: int, before: str | None) -> Non
 @click.option(
     "--payloads", is_flag=True, help="Also print input, results and errors, secrets masked."
 )
+@click.option("--items-page", type=_PAGE, metavar="N", help="Of each fan-out; failing items first.")
+@click.option("--steps-page", type=_PAGE, metavar="N", help="Of the steps of a long flow.")
+@click.option("--history-page", type=_PAGE, metavar="N", help="Of the timeline; 1 is the newest.")
+@click.option("--all", "whole", is_flag=True, help="Every item, step and entry, without pages.")
 @json_option
-def show(run: str, saga: str | None, payloads: bool) -> None:
+def show(run: str, saga: str | None, payloads: bool, whole: bool, **pages: int | None) -> None:
     """Show a run's steps and timeline. RUN is a run id or a business key."""
     service = open_service()
-    view = service.view(service.find(run, saga), payloads)
+    asked: dict[str, Any] = {name: page for name, page in pages.items() if page}
+    if asked and whole:
+        raise click.UsageError("give either a page or --all")
+    window = None if wants_json() and not (asked or whole) else Window(**asked, whole=whole)
+    view = service.view(service.find(run, saga), payloads, window)
     answer(view, lambda: render.show(view))
     if payloads and not wants_json():
         click.echo("\n" + json.dumps(view.payloads, indent=2))

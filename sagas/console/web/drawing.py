@@ -6,20 +6,30 @@ from datetime import UTC, datetime
 
 from sagas.api.operation_status import OperationStatus
 from sagas.console.admin_service import AdminService
+from sagas.console.listings import advance_of, state_of
 from sagas.console.views import Attempt, RunView
 from sagas.core.state import RESTING, State
 
-WIDTH, HEIGHT, ACROSS, DOWN = 168, 46, 14, 26
+WIDTH, HEIGHT, ACROSS, DOWN = 220, 60, 14, 26
 MINUTES = 60
-MAX_ATTEMPTS = 200
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    tone: str  # the state whose colour it has
+    state: str
+    detail: str
+    x: int
+    y: int
 
 
 @dataclass(frozen=True)
 class Graph:
     width: int
     height: int
-    nodes: list[tuple[OperationStatus, int, int]]
-    edges: list[str]  # SVG paths
+    nodes: list[Node]
+    edges: list[tuple[str, bool]]  # an SVG path, and whether it leads to a fallback
 
 
 def graph(run: RunView) -> Graph:
@@ -46,12 +56,26 @@ def graph(run: RunView) -> Graph:
         x1, x2, y1 = x1 + WIDTH // 2, x2 + WIDTH // 2, y1 + HEIGHT
         return f"M{x1} {y1} C{x1} {y2 - 8} {x2} {y2 - DOWN + 6} {x2} {y2 - 2}"
 
+    counts = {each.step: each.summary for each in run.fan_outs}
+    fallbacks = {step.name for step in run.steps if step.fallback_for}
     return Graph(
         max(0, widest * (WIDTH + ACROSS) - ACROSS + 2),
         max(0, len(rows) * (HEIGHT + DOWN) - DOWN + 2),
-        [(step, *places[step.name]) for step in run.steps],
-        [edge(need, name) for name, needs in run.needs.items() for need in needs],
+        [_node(step, counts.get(step.name, ""), *places[step.name]) for step in run.steps],
+        [(edge(need, name), name in fallbacks) for name in run.needs for need in run.needs[name]],
     )
+
+
+def _node(step: OperationStatus, counts: str, x: int, y: int) -> Node:
+    tone = state = state_of(step)
+    if state == "done" and step.compensation:
+        tone, state = step.compensation.state, f"done, undo {step.compensation.state}"
+    parts = (
+        step.fallback_for and "fallback",
+        counts or advance_of(step),
+        f"void {step.void.state}" if step.void else "",
+    )
+    return Node(step.name, tone, state, ", ".join(filter(None, parts)), x, y)
 
 
 @dataclass(frozen=True)
@@ -59,11 +83,10 @@ class Axis:
     since: float  # seconds from the run's start
     until: float
     bars: list[tuple[Attempt, float, float, float]]  # per cent from the left and wide, and seconds
-    left_out: int
 
 
 def axis(run: RunView, now: datetime) -> Axis:
-    shown = run.attempts[-MAX_ATTEMPTS:]
+    shown = run.attempts
     ends = [each.ended or (run.updated_at if run.state in RESTING else now) for each in shown]
     first = shown[0].began if shown else run.created_at
     total = max(0.001, (max(ends, default=first) - first).total_seconds())
@@ -73,7 +96,7 @@ def axis(run: RunView, now: datetime) -> Axis:
         took = max(0, (end - attempt.began).total_seconds())
         left = 99 * max(0, (attempt.began - first).total_seconds()) / total
         bars.append((attempt, left, 1 + 99 * took / total, took))
-    return Axis(since, since + total, bars, len(run.attempts) - len(shown))
+    return Axis(since, since + total, bars)
 
 
 @dataclass(frozen=True)

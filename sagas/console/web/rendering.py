@@ -35,7 +35,6 @@ _templates = Environment(
 _templates.filters |= {
     "span": _span,
     "moment": render.moment,
-    "remark": render.remark,
     "number": "{:,}".format,
     "label": lambda state: (
         "parked" if state == State.MANUAL_INTERVENTION else state.replace("_", " ")

@@ -6,14 +6,13 @@ from werkzeug.utils import redirect
 from werkzeug.wrappers import Response
 
 from sagas.api.run import Run
-from sagas.console import actions, render
+from sagas.console import actions
+from sagas.console.layout import layout
 from sagas.console.web import drawing
 from sagas.console.web.rendering import page
 from sagas.console.web.request_context import RequestContext
 from sagas.console.web.routing import View
 from sagas.core.errors import InvalidInput, Refused
-
-MAX_HISTORY = 300
 
 
 def show_run(context: RequestContext, run: str) -> Response:
@@ -29,21 +28,26 @@ def repair_run(context: RequestContext, run: str) -> Response:
     return redirect(f"{context.base}/runs/{found.id}", 303)
 
 
-def _run_page(context: RequestContext, run: Run, refusal: str | None = None) -> Response:
+def _run_page(context: RequestContext, run: Run, refusal: str = "") -> Response:
     service = context.service()
-    view = service.view(run, context.wants_payloads())
+    shown = layout(
+        service,
+        run,
+        context.request.args,
+        may_repair=context.may_repair,
+        payloads=context.wants_payloads(),
+        sent=context.request.form,
+        refusal=refusal,
+    )
     return page(
         context,
         "run",
         409 if refusal else 200,
-        run=view,
-        refusal=refusal,
-        actions=actions.offered(view) if context.may_repair else [],
-        operations=list(render.listed_operations(view)),
-        graph=drawing.graph(view),
-        node=(drawing.WIDTH, drawing.HEIGHT),
-        axis=drawing.axis(view, datetime.now(UTC)),
-        history=view.history[-MAX_HISTORY:],
+        shown=shown,
+        run=shown.run,
+        graph=drawing.graph(shown.run),
+        size=(drawing.WIDTH, drawing.HEIGHT),
+        axis=drawing.axis(shown.run, datetime.now(UTC)),
         flower=service.engine.settings.flower_url,
     )
 

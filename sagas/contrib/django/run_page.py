@@ -9,8 +9,9 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 
 from sagas.api.run import get
-from sagas.console import actions, render
+from sagas.console import actions
 from sagas.console.admin_service import AdminService
+from sagas.console.layout import layout
 from sagas.contrib.django.models import may_repair
 from sagas.core.errors import InvalidInput, NotFound, Refused
 
@@ -25,23 +26,34 @@ class RunPageAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             run = get(object_id)
         except NotFound as error:
             raise Http404(str(error)) from None
+        sent, refusal = request.POST.dict(), ""
         if request.method == "POST":
             try:
-                actions.perform(service, run, request.POST.dict())
-                messages.success(request, f"The run is now {run.status().state}.")
+                actions.perform(service, run, sent)
             except (Refused, InvalidInput, NotFound) as error:
-                messages.error(request, f"Nothing was changed: {error}")
-            return HttpResponseRedirect(request.path)
-        view = service.view(run, payloads=repairs and "payloads" in request.GET)
-        operations = [(each, render.remark(each)) for each in render.listed_operations(view)]
-        offered = actions.offered(view) if repairs else []
+                refusal = str(error)
+            else:
+                messages.success(request, f"The run is now {run.status().state}.")
+                return HttpResponseRedirect(request.path)
+        try:
+            shown = layout(
+                service,
+                run,
+                request.GET.dict(),
+                may_repair=repairs,
+                payloads=repairs and "payloads" in request.GET,
+                sent=sent,
+                refusal=refusal,
+            )
+        except InvalidInput as error:
+            raise Http404(str(error)) from None
+        view = shown.run
         return self._page(
             request,
             "run",
             f"{view.saga} {view.key}",
+            shown=shown,
             run=view,
-            operations=operations,
-            repairs=offered,
             may_repair=repairs,
             payloads=view.payloads and json.dumps(view.payloads, indent=2, ensure_ascii=False),
         )

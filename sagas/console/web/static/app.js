@@ -5,6 +5,19 @@ document.addEventListener("click", ({ target }) => {
   if ("closes" in target.dataset) target.closest("dialog").close();
 });
 
+// A form that was refused comes back open, as it was typed.
+document.querySelector("dialog[data-refused]")?.showModal();
+
+// A change is sent once, however often its button is clicked before the answer comes.
+const sent = new Set();
+document.addEventListener("submit", (event) => {
+  if (event.defaultPrevented || event.target.method !== "post") return;
+  if (sent.has(event.target)) return event.preventDefault();
+  sent.add(event.target);
+  setTimeout(() => sent.delete(event.target), 10000); // the answer may never come
+});
+addEventListener("pageshow", () => sent.clear());
+
 document.addEventListener("keydown", (event) => {
   const search = document.querySelector("input[type=search]");
   if (event.key === "/" && search && !event.target.closest("input, textarea, select, dialog")) {
@@ -15,6 +28,16 @@ document.addEventListener("keydown", (event) => {
 
 // Nothing moves under someone who is confirming a repair or copying a command.
 const isBusy = () => document.hidden || document.querySelector("dialog[open]") || !getSelection().isCollapsed;
+
+// It floats, since a line added to the page would move the text that is being selected.
+function sayWhenPaused() {
+  const note = Object.assign(document.createElement("p"), { id: "paused", className: "notice pending", hidden: true });
+  note.textContent = "Live updates are paused while text is selected.";
+  note.setAttribute("role", "status");
+  Object.assign(note.style, { position: "fixed", right: "12px", bottom: "0", userSelect: "none", pointerEvents: "none" });
+  document.body.append(note);
+  document.addEventListener("selectionchange", () => (note.hidden = getSelection().isCollapsed));
+}
 
 // The attempt that this page has offered to resolve, by operation. An update never re-aims a form.
 const offered = new Map();
@@ -35,6 +58,7 @@ async function refresh(live) {
     document.getElementById("overtaken").hidden = false;
     return;
   }
+  for (const each of live.querySelectorAll("details[id]")) page.getElementById(each.id)?.toggleAttribute("open", each.open);
   if (isBusy() || fresh.innerHTML === live.innerHTML) return;
   const focused = live.contains(document.activeElement) && document.activeElement.id;
   const scrolled = [...live.querySelectorAll(".scrolls")].map((each) => [each.id, each.scrollLeft, each.scrollTop]);
@@ -56,4 +80,5 @@ async function keepFresh(live) {
   }
 }
 
+if (document.querySelector("[data-live]")) sayWhenPaused();
 document.querySelectorAll("[data-live]").forEach(keepFresh);
