@@ -3,24 +3,17 @@
 import os
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.operators.conftest import HOSTILE, Dashboard, fill, not_done_until_parked_again, parked
+from tests.support.chromium import chromium
 from tests.support.cluster import reaches
-from tests.support.servers import binary
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
 def browser():
-    with sync_playwright() as playwright:
-        quiet = [
-            "--disable-gpu",
-            "--disable-quic",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        ]
-        yield playwright.chromium.launch(executable_path=binary("chromium", "chromium"), args=quiet)
+    with chromium() as launched:
+        yield launched
 
 
 def test_an_operator_repairs_a_run_by_keyboard_and_on_a_phone(make_cluster, browser):
