@@ -15,6 +15,7 @@ _FILLS = {
     "done": "#b7e4c7",
     "compensated": "#ffe8a3",
     "failed": "#ffc9c9",
+    "parked": "#ffc9c9",
     "unknown": "#ffd8a8",
     "running": "#bcd9ff",
 }
@@ -42,9 +43,10 @@ def of_saga(service: AdminService, name: str) -> str:
 
 
 def of_run(run: RunView) -> str:
+    parked = {each.operation for each in run.parked}
     counts = {each.step: each.summary for each in run.fan_outs}
     labels = {
-        step.name: f"{step.name}: {state_of(step)}"
+        step.name: f"{step.name}: {state_of(step, parked)}"
         + f", round {step.round}" * bool(step.rounds)
         + (f" ({counts[step.name]})" if step.name in counts else "")
         for step in run.steps
@@ -53,7 +55,7 @@ def of_run(run: RunView) -> str:
     for number, step in enumerate(run.steps):
         if step.void:
             lines.append(f'    s{number} -. void .-> v{number}(["{step.void.state}"])')
-        if fill := _FILLS.get(state_of(step)):
+        if fill := _FILLS.get(state_of(step, parked)):
             lines.append(f"    style s{number} fill:{fill},color:#000")
     return "\n".join(lines)
 

@@ -51,7 +51,7 @@ def operations(status: Status) -> Iterator[OperationStatus]:
 
 def explanations(status: Status, command: Callable[[str], str]) -> list[Explanation]:
     by_name = {each.name: each for each in operations(status)} if status.parked else {}
-    found = []
+    found, known = [], _known(status) if status.parked else ""
     for parked in status.parked:
         operation = by_name.get(parked.operation)
         unsure = _NOT_KNOWN.get(Cause(parked.cause), "No outcome of {name} is in doubt.")
@@ -62,7 +62,7 @@ def explanations(status: Status, command: Callable[[str], str]) -> list[Explanat
         found.append(
             Explanation(
                 *(parked.operation, parked.cause, parked.reason, parked.attempt),
-                known=_known(status),
+                known=known,
                 not_known=unsure.format(name=parked.operation),
                 idempotency_key=operation.idempotency_key
                 if operation and operation.attempts and not child

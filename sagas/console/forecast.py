@@ -1,28 +1,116 @@
 """What a repair will do, in sentences. Each is read from the core's own decision on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from sagas.console.wording import named
+from sagas.core.cached import cached_property
 from sagas.core.decide import decide
 from sagas.core.events import Event, Outcome, Resolve
 from sagas.core.moves import in_flight
 from sagas.core.plan import COMPENSATE, action_of, is_void, step_of
-from sagas.core.state import Operation, Phase, RunState, State
+from sagas.core.state import Phase, RunState, State
 
 
-def forecast(before: RunState, event: Event, now: float) -> str:
-    """Raises `Refused` as the repair would. The run comes with all of its items."""
-    after, effects = decide(before, event, now)
-    resolved = event.operation if isinstance(event, Resolve) else None
-    sent = [each for each in effects.send if each.operation != resolved]
-    again = [e.operation for e in sent if not e.lookup and _is_repeat(after, e.operation)]
-    sentences = [
-        *(_of_resolved(before, after, event) if isinstance(event, Resolve) else ()),
-        _about(again, "will be sent again."),
-        _about([e.operation for e in sent if e.lookup], "will be looked up by its reconciler."),
-        *_of_run(before, after, {resolved, *again, *(e.operation for e in sent if e.lookup)}),
-    ]
-    return " ".join(filter(None, sentences))
+class Forecast:
+    """The run comes with all of its items."""
+
+    def __init__(self, run: RunState) -> None:
+        self._before = run
+
+    def of(self, event: Event, now: float) -> str:
+        """Raises `Refused` as the repair would."""
+        after, effects = decide(self._before, event, now)
+        resolved = event.operation if isinstance(event, Resolve) else None
+        sent = [each for each in effects.send if each.operation != resolved]
+        lookups = [each.operation for each in sent if each.lookup]
+        again = [e.operation for e in sent if not e.lookup and _is_repeat(after, e.operation)]
+        sentences = [
+            self._of_resolved(after, event) if isinstance(event, Resolve) else "",
+            _about(again, "will be sent again."),
+            _about(lookups, "will be looked up by its reconciler."),
+            *self._of_run(after, effects.changed, told={resolved, *again, *lookups}),
+        ]
+        return " ".join(filter(None, sentences))
+
+    def _of_resolved(self, after: RunState, event: Resolve) -> str:
+        name = event.operation
+        was, now = self._before.operations[name], after.operations[name]
+        if event.answer.outcome is Outcome.DONE:
+            return f"{name} will count as done. Check with its provider first."
+        if now.round > was.round:
+            return f"Round {now.round:,} of {name} will begin, under a new key."
+        if now.phase is Phase.OPEN:
+            return f"{name} will be sent again. If it did take effect, that may happen twice."
+        return f"{name} will not be sent again. If it did take effect, that will not be undone."
+
+    def _of_run(
+        self, after: RunState, changed: Iterable[str], told: set[str | None]
+    ) -> Iterator[str]:
+        before = self._before
+        if after.state is before.state and after.state in (State.COMPLETED, State.FAILED):
+            return
+        if after.holds:
+            yield f"The run will {'stay' if before.holds else 'be'} parked at {named(after.holds)}."
+        if after.unwinding:
+            touched = {name: _can_undo(after, name) for name in sorted(map(action_of, changed))}
+            yield from _of_unwinding(after, self._effects | touched)
+        elif after.progress.cancelling and not after.past_pivot:
+            pivots = named(each.name for each in after.pivots)
+            yield f"The run will unwind only if its pivot {pivots} turns out not done."
+        elif after.finishing:
+            awaited = [each.name for each in in_flight(after) if each.in_doubt or each.child]
+            yield _about(awaited, "must have an outcome first.")
+            then = "then " if awaited or after.holds else ""
+            yield f"The run will {then}complete, and nothing will be undone."
+            yield _about(
+                [n for n in after.plan.names if not _has_run(after, n)], "will be skipped."
+            )
+        elif after.state is State.COMPLETED:
+            yield "The run will complete."
+        elif not after.holds:
+            following = (step_of(each.name) for each in in_flight(after) if each.name not in told)
+            steps = named(dict.fromkeys(following))
+            yield f"The run will go on with {steps}." if steps else "The run will go on."
+
+    @cached_property
+    def _effects(self) -> dict[str, bool | None]:
+        """Found once, since a large fan-out has many repairs and each changes only a few items."""
+        return {name: _can_undo(self._before, name) for name in self._before.operations}
+
+
+def _of_unwinding(run: RunState, effects: dict[str, bool | None]) -> Iterator[str]:
+    awaited = in_flight(run)
+    voided = [action_of(each.name) for each in awaited if is_void(each.name)]
+    doubtful = [e.name for e in awaited if e.in_doubt and run.plan.action(e.name)]
+    yield _about(voided, "will be voided, unless it is too late for that.")
+    yield _about([each.name for each in awaited if each.child], "will be told to unwind.")
+    for can_undo, then in ((True, "will be undone"), (False, "will stay done")):
+        names = [n for n in doubtful if bool(run.plan.compensation(n)) is can_undo]
+        yield _about(names, f"must have an outcome first, and {then} if it took effect.")
+    if owed := [name for name, can_undo in effects.items() if can_undo]:
+        yield _about(owed, "will be undone after that." if run.holds else "will be undone.")
+    elif not awaited and not run.holds:
+        yield "No compensation will be sent."
+    standing = [name for name, can_undo in effects.items() if can_undo is False]
+    yield _about(standing, "cannot be undone, and will stay done.")
+    yield "" if run.holds else "The run will end as failed."
+
+
+def _can_undo(run: RunState, name: str) -> bool | None:
+    """None unless it is an action whose effect stands, and which unwinding comes to."""
+    operation, step = run.operations[name], run.plan.action(name)
+    if operation.phase is not Phase.DONE or step is None or run.position(name) is None:
+        return None
+    undo = run.operations.get(name + COMPENSATE)
+    if (
+        step.signal
+        or (step.concurrency and name == step.name)
+        or (undo and undo.phase is Phase.DONE)
+    ):
+        return None
+    return bool(run.plan.compensation(name)) and not (
+        operation.child and operation.child.past_pivot
+    )
 
 
 def _is_repeat(run: RunState, name: str) -> bool:
@@ -30,80 +118,9 @@ def _is_repeat(run: RunState, name: str) -> bool:
     return operation.attempt_count > 0 and (operation.round == 1 or operation.spent > 0)
 
 
-def _of_resolved(before: RunState, after: RunState, event: Resolve) -> Iterator[str]:
-    name, was, now = event.operation, *(r.operations[event.operation] for r in (before, after))
-    if event.answer.outcome is Outcome.DONE:
-        yield f"{name} will count as done. Check with its provider first."
-    elif now.round > was.round:
-        yield f"Round {now.round:,} of {name} will begin, under a new key."
-    elif now.phase is Phase.OPEN:
-        yield f"{name} will be sent again. If it did take effect, that may happen twice."
-    else:
-        yield f"{name} will not be sent again. If it did take effect, that will not be undone."
-
-
-def _of_run(before: RunState, after: RunState, told: set[str | None]) -> Iterator[str]:
-    if after.holds:
-        yield f"The run will {'stay' if before.holds else 'be'} parked at {named(after.holds)}."
-    if after.unwinding:
-        yield from _of_unwinding(after)
-    elif after.progress.cancelling and not after.past_pivot:
-        pivots = named(each.name for each in after.pivots)
-        yield f"The run will unwind only if its pivot {pivots} turns out not done."
-    elif after.finishing:
-        yield _about(_in_doubt(after), "must have an outcome first.")
-        yield "The run will complete, and nothing will be undone."
-        yield _about(_never_run(after), "will be skipped.")
-    elif after.state is State.COMPLETED:
-        yield "The run will complete." if before.state is not State.COMPLETED else ""
-    elif not after.holds:
-        following = (step_of(each.name) for each in in_flight(after) if each.name not in told)
-        steps = named(dict.fromkeys(following))
-        yield f"The run will go on with {steps}." if steps else "The run will go on."
-
-
-def _of_unwinding(run: RunState) -> Iterator[str]:
-    owed, standing = [], []
-    for each in run.operations.values():
-        if each.phase is Phase.DONE and _has_an_effect(run, each):
-            undo = run.operations.get(each.name + COMPENSATE)
-            if not run.plan.compensation(each.name) or (each.child and each.child.past_pivot):
-                standing.append(each.name)
-            elif not (undo and undo.phase is Phase.DONE):
-                owed.append(each.name)
-    waited_for = in_flight(run)
-    voided = [action_of(each.name) for each in waited_for if is_void(each.name)]
-    doubtful = [name for name in _in_doubt(run) if run.plan.action(name) and name not in voided]
-    yield _about(voided, "will be withdrawn by its void.")
-    yield _about([each.name for each in waited_for if each.child], "will be told to unwind.")
-    for can_undo, then in ((True, "will be undone"), (False, "will stay")):
-        names = [name for name in doubtful if bool(run.plan.compensation(name)) is can_undo]
-        yield _about(names, f"must have an outcome first, and {then} if it took effect.")
-    if owed:
-        yield _about(owed, "will be undone after that." if run.holds else "will be undone.")
-    elif not waited_for and not run.holds:
-        yield "There is nothing to undo."
-    yield _about(standing, "cannot be undone, and will stay done.")
-    yield "" if run.holds else "The run will end as failed."
-
-
-def _has_an_effect(run: RunState, operation: Operation) -> bool:
-    step = run.plan.action(operation.name)
-    if step is None or step.signal or run.position(operation.name) is None:
-        return False
-    return not (step.concurrency and operation.name == step.name)
-
-
-def _in_doubt(run: RunState) -> list[str]:
-    return [each.name for each in in_flight(run) if each.in_doubt]
-
-
-def _never_run(run: RunState) -> list[str]:
-    def has_run(name: str) -> bool:
-        each = run.operations.get(name)
-        return bool(each and (each.phase is not Phase.FAILED or each.attempts or each.begun))
-
-    return [name for name in run.plan.names if not has_run(name)]
+def _has_run(run: RunState, step: str) -> bool:
+    each = run.operations.get(step)
+    return bool(each and (each.phase is not Phase.FAILED or each.attempts or each.begun))
 
 
 def _about(names: list[str], predicate: str) -> str:

@@ -26,7 +26,6 @@ class Pager:
 class Cause:
     parked: Explanation
     forms: list[Form]
-    is_open: bool
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Layout:
     run: RunView
     forms: Forms
     causes: list[Cause]
+    folded_causes: list[Cause]
     run_forms: list[Form]
     tables: list[tuple[str, Listing, Pager]]  # each with its title
     history: Pager
@@ -60,10 +60,8 @@ def layout(
         links = [(label, f"{to}#{anchor}") for label, to in paging.links(shown, parameter, query)]
         return Pager(anchor, str(shown) if links else "", links)
 
-    causes = []
-    for number, each in enumerate(view.parked):
-        own = forms.of(each.operation)
-        causes.append(Cause(each, own, number < OPEN_CAUSES or any(e.refusal for e in own)))
+    causes = [Cause(each, forms.of(each.operation)) for each in view.parked]
+    causes.sort(key=lambda cause: not any(each.refusal for each in cause.forms))  # never folded
     steps = view.operations
     tables = [("Operations", steps, pager("operations", steps.paging, "steps_page"))]
     tables += [
@@ -73,7 +71,8 @@ def layout(
     return Layout(
         view,
         forms,
-        causes,
+        causes[:OPEN_CAUSES],
+        causes[OPEN_CAUSES:],
         forms.of(None),
         tables if steps.rows else [],
         pager("history", view.history_paging, "history_page"),

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from pydantic_core import to_json
@@ -20,7 +20,10 @@ from sagas.definition.secrets import masked
 
 MAX_VALUE = 200  # characters; the payloads have the rest
 # What needs a person comes first, then what still moves. An item's fallback has done it otherwise.
-_ORDER = ("not undone", "unknown", "failed", "accepted", "running", "undoing", "waiting", "done by")
+_ORDER = (
+    *("parked", "not undone", "unknown", "failed"),
+    *("accepted", "running", "undoing", "waiting", "done by"),
+)
 _ORDER_OF_ENDED = ("done", "compensated", "skipped")
 
 
@@ -46,11 +49,12 @@ class Listing:
 
 def operations(status: Status, window: Window, fan_outs: Sequence[Listing]) -> Listing:
     entries = [*status.steps.values(), *status.hooks.values()]
+    parked = {each.operation for each in status.parked}
     if len(entries) > STEPS_PAGE:
-        entries.sort(key=lambda each: min(_rank(_fate([each])), len(_ORDER)))
+        entries.sort(key=lambda each: min(_rank(_fate([each], parked)), len(_ORDER)))
     shown, paging = page_of(entries, window.steps_page, None if window.whole else STEPS_PAGE)
     summaries = {each.step: each.summary for each in fan_outs}
-    rows = [row for each in shown for row in _rows(each, summaries.get(each.name, ""))]
+    rows = [row for each in shown for row in _rows(each, parked, summaries.get(each.name, ""))]
     return Listing(None, {}, "", rows, paging)
 
 
@@ -62,8 +66,11 @@ def fan_outs(status: Status, window: Window, values: bool) -> list[Listing]:
     ]
 
 
-def state_of(operation: OperationStatus) -> str:
-    """One that was given up because its run stopped did not fail, whatever the core stores."""
+def state_of(operation: OperationStatus, parked: Collection[str]) -> str:
+    """What an operator would call it. A parked child is not running, and a step that was given
+    up because its run stopped did not fail."""
+    if operation.name in parked and operation.state in ("waiting", "running"):
+        return "parked"
     is_dropped = operation.state == "failed" and operation.reason == UNWANTED
     return "skipped" if is_dropped and not operation.items else operation.state
 
@@ -83,47 +90,50 @@ def _items(status: Status, step: OperationStatus, window: Window, values: bool) 
     for name in basis.run.plan.alternatives(step.name):
         for item in status.steps[name].items:
             tried[item_of(item.name)].append(item)
-    fates = {index: _fate(alternatives) for index, alternatives in tried.items()}
+    parked = {each.operation for each in status.parked}
+    fates = {index: _fate(alternatives, parked) for index, alternatives in tried.items()}
     counts = Counter(fates.values())
     is_open = basis.run.operations[step.name].phase is Phase.OPEN and not basis.run.is_stopping
     not_begun = int(step.progress.total) - len(tried) if step.progress else 0
     counts["waiting" if is_open else "skipped"] += not_begun
     ordered = {fate: counts[fate] for fate in sorted(counts, key=_rank) if counts[fate]}
 
-    parked = {each.operation for each in status.parked}
-    parked |= set(map(action_of, parked))
+    urgent = set(map(action_of, parked))
     indexes = sorted(
-        tried, key=lambda n: (parked.isdisjoint(each.name for each in tried[n]), _rank(fates[n]))
+        tried, key=lambda n: (urgent.isdisjoint(each.name for each in tried[n]), _rank(fates[n]))
     )
     shown, paging = page_of(indexes, window.items_page, None if window.whole else ITEMS_PAGE)
     rows: list[Row] = []
     for first, *fallbacks in (tried[index] for index in shown):
-        rows += _rows(first, value=_value(basis, first.name) if values else "")
-        rows += (row for each in fallbacks for row in _rows(each))
+        rows += _rows(first, parked, value=_value(basis, first.name) if values else "")
+        rows += (row for each in fallbacks for row in _rows(each, parked))
     summary = ", ".join(f"{count:,} {fate}" for fate, count in ordered.items())
     return Listing(step.name, ordered, summary, rows, paging)
 
 
-def _fate(tried: Sequence[OperationStatus]) -> str:
+def _fate(tried: Sequence[OperationStatus], parked: set[str]) -> str:
     """What has become of an item, given its own operation and those of its fallbacks."""
     standing = next((each for each in tried if each.state in ("done", "compensated")), tried[-1])
     if standing.state == "done" and standing.compensation:
         return "not undone" if standing.compensation.state in ("failed", "unknown") else "undoing"
     if standing.state == "done" and standing is not tried[0]:
         return f"done by {handler_of(standing.name)}"
-    return state_of(standing)
+    return state_of(standing, parked)
 
 
 def _rank(fate: str) -> int:
     return next(n for n, each in enumerate((*_ORDER, *_ORDER_OF_ENDED)) if fate.startswith(each))
 
 
-def _rows(action: OperationStatus, summary: str = "", value: str = "") -> Iterator[Row]:
+def _rows(
+    action: OperationStatus, parked: set[str], summary: str = "", value: str = ""
+) -> Iterator[Row]:
     for each in filter(None, (action, action.void, action.compensation)):
         key = each.idempotency_key if each.attempts and not each.child else None
         note, own_value = (summary, value) if each is action else ("", "")
         note = note or _note(each)
-        yield Row(each.name, state_of(each), each.attempts, key, each.child, note, own_value)
+        state = state_of(each, parked)
+        yield Row(each.name, state, each.attempts, key, each.child, note, own_value)
 
 
 def _note(each: OperationStatus) -> str:
@@ -132,9 +142,9 @@ def _note(each: OperationStatus) -> str:
         each.items and f"tried for {len(each.items):,} of its items",
         advance_of(each),
         each.reason + (each.code and f" [{each.code}]"),
+        each.until and f"until {utc(each.until)}",
     )
-    said = ", ".join(str(part) for part in parts if part)
-    return f"{said} until {utc(each.until)}".lstrip() if each.until else said
+    return ", ".join(str(part) for part in parts if part)
 
 
 def _value(basis: Basis, item: str) -> str:

@@ -6,7 +6,7 @@ from math import inf
 
 from sagas.api.status import Basis, Status
 from sagas.console.explain import Explanation, WayOut
-from sagas.console.forecast import forecast
+from sagas.console.forecast import Forecast
 from sagas.console.forms import Input, inputs_for, step_for
 from sagas.core.errors import Refused
 from sagas.core.events import (
@@ -51,7 +51,8 @@ def offers(status: Status, parked: Sequence[Explanation]) -> list[Offer]:
     if status.pruned:
         return []
     basis = status._basis()
-    tried = (_tried(basis, offer, event) for offer, event in _candidates(status, basis, parked))
+    forecast = Forecast(basis.run)
+    tried = (_tried(basis, forecast, *each) for each in _candidates(status, basis, parked))
     return list(filter(None, tried))
 
 
@@ -96,10 +97,10 @@ def _resolution(basis: Basis, parked: Explanation, way: WayOut) -> tuple[Offer, 
     return offer, Resolve(name, answer, attempt=parked.attempt)
 
 
-def _tried(basis: Basis, offer: Offer, event: Event) -> Offer | None:
+def _tried(basis: Basis, forecast: Forecast, offer: Offer, event: Event) -> Offer | None:
     run, now = basis.run, basis.now
     try:
-        effect = forecast(run, event, now)
+        effect = forecast.of(event, now)
         if offer.verb == "finish" and (saga := basis.engine.sagas.get(run.plan.saga)):
             check_can_complete(saga, run)
         return replace(offer, effect=effect)
@@ -110,7 +111,7 @@ def _tried(basis: Basis, offer: Offer, event: Event) -> Offer | None:
     # A denial is refused until the operation is quiet, so it is tried at that time too.
     quiet_at = run.operations[offer.operation].quiet_at(run.plan.policy(offer.operation).settle)
     try:
-        effect = "" if quiet_at == inf else forecast(run, event, max(now, quiet_at))
+        effect = "" if quiet_at == inf else forecast.of(event, max(now, quiet_at))
     except Refused:
         return None
     return replace(offer, effect=effect, obstacle=obstacle)

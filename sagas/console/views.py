@@ -57,7 +57,7 @@ class RunView:
     parked: list[Explanation]
     waiting: list[Wait]
     waits: list[str]  # the text of each of those
-    repairs: list[Offer]
+    repairs: list[Offer]  # of the run, and of the items on this page
     awaits: list[str]
     can_cancel: bool
     can_finish: bool
@@ -128,9 +128,9 @@ def run_view(
     fan_outs = listings.fan_outs(status, shown, payloads or shown.item_values)
     operations = listings.operations(status, shown, fan_outs)
     steps, parked = list(status.steps.values()), explanations(status, command)
+    listed = _listed(parked, fan_outs)
     if window:
-        steps = [replace(step, items=()) for step in steps]
-        parked = _listed(parked, fan_outs)
+        steps, parked = [replace(step, items=()) for step in steps], listed
     size = HISTORY_PAGE if window and not window.whole else None
     history, paging = page_of(status.history, shown.history_page, size, from_the_end=True)
     erasure = next((each for each in status.history if each.event == "erased"), None)
@@ -143,7 +143,7 @@ def run_view(
         parked=parked,
         waiting=waiting,
         waits=[each.text for each in waiting],
-        repairs=offers(status, parked),
+        repairs=offers(status, listed),
         steps=steps,
         hooks=list(status.hooks.values()),
         operations=operations,

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 
-from sagas.core.plan import handler_of
-
 MAX_NAMES = 10
 
 
@@ -21,7 +19,8 @@ def named(operations: Iterable[str]) -> str:
     """Several items of one step are counted, and not listed."""
     by_handler = defaultdict(list)
     for name in operations:
-        by_handler[handler_of(name)].append(name)
+        step, _, rest = name.partition("[")  # which is many times faster than `handler_of`
+        by_handler[step + rest.partition("]")[2]].append(name)
     names = [
         own[0] if len(own) == 1 else f"{handler} ({len(own):,} items)"
         for handler, own in by_handler.items()

@@ -1,12 +1,18 @@
 """What every interface says of one run."""
 
+import time
+from datetime import date
+from typing import Any
+
 import pytest
 
 import sagas
 from sagas import NotDone, Rejected, Retry, TryAgain
+from sagas.console import actions
 from sagas.console.admin_service import AdminService
 from sagas.console.paging import Window
 from sagas.runtime import registry
+from sagas.store.leases import Capabilities
 from tests.apps import incidents
 from tests.apps.incidents import HOSTILE, add, new, settled
 from tests.operators.conftest import TOKENS, Dashboard, cli
@@ -61,10 +67,10 @@ def test_a_limit(make_cluster, limit, said):
     add(saga, "call", **limit)
     run, task = saga.start({"order_id": "o-1"}), "sagas.limited.call"
     store = cluster.engine.store
-    store.leases.renew("w", [], [], sagas.store.leases.Capabilities(["celery"], [task]), {})
+    store.leases.renew("w", [], [], Capabilities(["celery"], [task]), {})
     assert kinds(run) == ["backlog"]
     store.limits.room(task, cluster.engine.task(task).policy)
-    taken = "unixepoch()" if "rate_limit" in limit else 1e15
+    taken = time.time() if "rate_limit" in limit else 1e15
     cluster.sql(f"UPDATE sagas_limits SET taken_at = {taken} RETURNING 1")
     [wait] = view(run).waiting
     assert (wait.kind, bool(wait.until)) == ("limit", "rate_limit" in limit)
@@ -180,6 +186,7 @@ def test_a_parent_names_its_child_and_no_key(sandbox):
     [parked], [row] = shown.parked, shown.fan_outs[0].rows
     assert (parked.idempotency_key, row.idempotency_key) == (None, None)
     assert sagas.get(parked.child).status().parent == shown.id
+    assert (row.state, shown.fan_outs[0].summary) == ("parked", "1 parked")
     assert "retry" not in {each.verb for each in shown.repairs}
 
 
@@ -208,7 +215,7 @@ def test_a_cancel_promises_no_undoing_without_a_compensation(sandbox):
     add(saga, "email", undone=False)
     saga.signal("go")
     assert effects(settled(sandbox, saga))["cancel"] == (
-        "There is nothing to undo. email cannot be undone, and will stay done. "
+        "No compensation will be sent. email cannot be undone, and will stay done. "
         "The run will end as failed."
     )
 
@@ -217,9 +224,7 @@ def test_the_effects_of_the_other_verbs(sandbox):
     said = effects(incidents.rounds(sandbox))
     assert said["wake"] == "The run will go on with collect."
     assert said["finish"].endswith("nothing will be undone. thank will be skipped.")
-    assert (
-        "transfer will be withdrawn by its void." in effects(incidents.accepted(sandbox))["cancel"]
-    )
+    assert "transfer will be voided" in effects(incidents.accepted(sandbox))["cancel"]
     said = effects(incidents.unknown_round(sandbox))
     assert said["again"].startswith("Round 2 of poll will begin, under a new key.")
     assert "ship will be skipped." in said["finish"]
@@ -243,3 +248,40 @@ def test_a_late_success_beside_its_fallback_can_stand_or_be_undone_by_hand(sandb
     sagas.reply(run.status().steps["card"].idempotency_key, sagas.Done())
     labels = [each.label for each in view(run).repairs if each.cause == "superseded"]
     assert labels == ["Mark card as undone by hand (attempt 1)", "Let card stand (attempt 1)"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "typed", "value"),
+    [
+        (str, "text", '"quoted"', '"quoted"'),
+        (int | None, "number", " ", None),
+        (bool, "choice", "false", False),
+        (date, "text", "2030-12-31", date(2030, 12, 31)),
+        (list[int], "json", "[1, 2]", [1, 2]),
+        (incidents.Address | None, "json", '{"city": "Oslo"}', incidents.Address(city="Oslo")),
+        (Any, "json", "", None),
+    ],
+)
+def test_a_parked_item_takes_a_result_of_its_own_type(sandbox, kind, field, typed, value):
+    def call(guest: str):
+        raise TimeoutError
+
+    saga, call.__annotations__["return"] = new("typed"), kind
+    saga.step(each={"guest": "guests"})(call)
+    run = settled(sandbox, saga, guests=["ann"])
+    form = actions.forms_for(view(run), {}).offered[0]
+    [(only, _)] = form.inputs
+    assert only.kind == field
+    actions.perform(AdminService(), run, form.hidden | {only.name: typed, "reason": "seen"})
+    assert run.wait().result("call") == [value]
+
+
+def test_a_failed_hook_of_a_finished_run_is_only_sent_again(sandbox):
+    saga = new("hooked")
+    add(saga, "call")
+
+    @saga.on("completed")
+    def tell() -> None:
+        raise Rejected
+
+    assert effects(settled(sandbox, saga)) == {"retry": "on.completed.tell:1 will be sent again."}

@@ -56,18 +56,19 @@ def graph(run: RunView) -> Graph:
         x1, x2, y1 = x1 + WIDTH // 2, x2 + WIDTH // 2, y1 + HEIGHT
         return f"M{x1} {y1} C{x1} {y2 - 8} {x2} {y2 - DOWN + 6} {x2} {y2 - 2}"
 
+    parked = {each.operation for each in run.parked}
     counts = {each.step: each.summary for each in run.fan_outs}
     fallbacks = {step.name for step in run.steps if step.fallback_for}
     return Graph(
         max(0, widest * (WIDTH + ACROSS) - ACROSS + 2),
         max(0, len(rows) * (HEIGHT + DOWN) - DOWN + 2),
-        [_node(step, counts.get(step.name, ""), *places[step.name]) for step in run.steps],
+        [_node(e, parked, counts.get(e.name, ""), *places[e.name]) for e in run.steps],
         [(edge(need, name), name in fallbacks) for name in run.needs for need in run.needs[name]],
     )
 
 
-def _node(step: OperationStatus, counts: str, x: int, y: int) -> Node:
-    tone = state = state_of(step)
+def _node(step: OperationStatus, parked: set[str], counts: str, x: int, y: int) -> Node:
+    tone = state = state_of(step, parked)
     if state == "done" and step.compensation:
         tone, state = step.compensation.state, f"done, undo {step.compensation.state}"
     parts = (

@@ -12,7 +12,7 @@ from sagas.console.web import drawing
 from sagas.console.web.rendering import page
 from sagas.console.web.request_context import RequestContext
 from sagas.console.web.routing import View
-from sagas.core.errors import InvalidInput, Refused
+from sagas.core.errors import InvalidInput, NotFound, Refused
 
 
 def show_run(context: RequestContext, run: str) -> Response:
@@ -23,7 +23,7 @@ def repair_run(context: RequestContext, run: str) -> Response:
     form, found = context.request.form, context.service().find(run)
     try:
         actions.perform(context.service(form.get("by", "").strip()), found, form)
-    except (Refused, InvalidInput) as error:
+    except (Refused, InvalidInput, NotFound) as error:
         return _run_page(context, found, str(error))
     return redirect(f"{context.base}/runs/{found.id}", 303)
 
