@@ -11,7 +11,7 @@ from werkzeug.serving import make_server
 from sagas.contrib.flask import Access, dashboard
 from tests.apps import incidents
 from tests.apps.incidents import HOSTILE
-from tests.support.chromium import chromium, fits
+from tests.support.chromium import check_fits, launched
 
 
 @pytest.fixture
@@ -27,10 +27,10 @@ def root(sandbox):
 
 @pytest.fixture
 def page(root):
-    with chromium() as browser:
+    with launched() as browser:
         page, errors = browser.new_page(base_url=root), []
-        page.on("pageerror", errors.append)
-        page.on("dialog", errors.append)
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("dialog", lambda dialog: errors.append(dialog))
         yield page
         assert errors == []
 
@@ -55,7 +55,7 @@ def test_a_large_fan_out_has_true_counts_and_pages(sandbox, page, root):
     expect(page.locator(".graph")).to_contain_text("1 failed, 199 done")
     expect(items.locator("tbody tr").first).to_contain_text(f'room[187] guest="{HOSTILE}"')
     assert page.evaluate("document.body.scrollHeight") < 5000
-    fits(page, "fan-out")
+    check_fits(page, "fan-out")
     items.get_by_role("link", name="Last").click()
     expect(items).to_contain_text("181 to 200 of 200")
     page.get_by_role("link", name="Oldest").click()
@@ -75,7 +75,7 @@ def test_a_large_fan_out_has_true_counts_and_pages(sandbox, page, root):
 def test_every_child_is_linked_and_a_reason_stays_in_sight(sandbox, page):
     run = incidents.children(sandbox)
     page.goto(f"/runs/{run.id}")
-    fits(page, "children")
+    check_fits(page, "children")
     expect(page.get_by_text("key at the provider")).to_have_count(0)
     confirm(page, "Cancel run")
     sandbox.advance(0)
@@ -92,13 +92,13 @@ def test_every_child_is_linked_and_a_reason_stays_in_sight(sandbox, page):
 def test_a_refused_result_keeps_its_dialog_and_its_text(sandbox, page):
     run = incidents.lost_charge(sandbox)
     page.goto(f"/runs/{run.id}")
-    fits(page, "parked")
+    check_fits(page, "parked")
     confirm(page, "Mark charge as done", id=HOSTILE, cents="-5")
     dialog = page.get_by_role("dialog")
     expect(dialog.get_by_role("alert")).to_contain_text("cents: Input should be greater than 0")
     expect(dialog.get_by_label("id")).to_have_value(HOSTILE)
     expect(dialog.get_by_label("Reason")).to_have_value("checked")
-    fits(page, "refused")
+    check_fits(page, "refused")
     dialog.get_by_label("cents").fill("499")
     dialog.get_by_role("button", name="Confirm").click()
     expect(page.locator("h1 .badge")).to_have_text("pending")
@@ -119,7 +119,7 @@ def test_a_signals_form_comes_from_its_type(sandbox, page):
     dialog.get_by_role("button", name="Confirm").click()
     expect(dialog.get_by_role("alert")).to_contain_text("cents must be a number")
     assert "s3cret" not in page.content()
-    fits(page, "signal")
+    check_fits(page, "signal")
     dialog.get_by_label("cents").fill("12")
     dialog.get_by_label("pin").fill("s3cret")
     dialog.get_by_role("button", name="Confirm").click()
@@ -178,7 +178,7 @@ def test_wake_finish_and_erase(sandbox, page):
     run.erase("request 7", "bo")
     expect(page.locator("h1 .badge")).to_have_text(["completed", "erased"])
     expect(page.get_by_text("Erased by bo at")).to_be_visible()
-    fits(page, "erased")
+    check_fits(page, "erased")
 
 
 def test_a_round_is_resolved_as_ended_or_as_the_end_of_the_run(sandbox, page):
@@ -198,16 +198,16 @@ def test_fallbacks_voids_locks_and_flows_are_drawn(sandbox, page):
     expect(page.locator(".graph .otherwise")).to_have_count(1)
     confirm(page, "Cancel run")
     expect(page.locator(".graph")).to_contain_text("fallback, void waiting")
-    fits(page, "void")
+    check_fits(page, "void")
 
     _, waiter = incidents.locked(sandbox)
     page.goto(f"/runs/{waiter.id}")
-    fits(page, "lock")
+    check_fits(page, "lock")
     page.get_by_role("link", name="Open that run").click()
     expect(page.locator("h1")).to_contain_text("first")
 
     run = incidents.flow(sandbox)
     page.goto(f"/runs/{run.id}")
-    fits(page, "flow")
+    check_fits(page, "flow")
     confirm(page, "Mark ship as done", tracking="T-1")
     assert run.wait().state == "completed"

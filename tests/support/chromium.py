@@ -1,4 +1,4 @@
-"""Headless Chromium, which can reach only this machine."""
+"""Headless Chromium that can reach only this machine."""
 
 import os
 from contextlib import contextmanager
@@ -16,17 +16,29 @@ _QUIET = [
 
 
 @contextmanager
-def chromium():
+def launched():
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=binary("chromium", "chromium"), args=_QUIET
         )
 
 
-def fits(page, name):
-    """On a phone and on a desktop. SAGAS_SCREENSHOTS names a folder for a picture of each."""
+@contextmanager
+def new_page():
+    """A script's error, or an alert that a hostile key opens, fails the test."""
+    with launched() as browser:
+        page = browser.new_page()
+        complaints = []
+        page.on("pageerror", lambda error: complaints.append(error))
+        page.on("dialog", lambda dialog: complaints.append(dialog))
+        yield page
+        assert complaints == []
+
+
+def check_fits(page, name):
+    """On a phone and a desktop. SAGAS_SCREENSHOTS names a folder for pictures of both."""
     for width in (375, 1280):
         page.set_viewport_size({"width": width, "height": 720})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, name
         if folder := os.environ.get("SAGAS_SCREENSHOTS"):
             page.screenshot(path=f"{folder}/{name}-{width}.png", full_page=True)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, name

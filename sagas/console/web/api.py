@@ -10,8 +10,9 @@ from pydantic_core import to_json
 from werkzeug.exceptions import BadRequest
 from werkzeug.wrappers import Response
 
-from sagas.console import paging, parsing
+from sagas.console import parsing
 from sagas.console.admin_service import Verb
+from sagas.console.paging import PARAMETERS, asked_for
 from sagas.console.views import Changed, Overview, Page, RunView
 from sagas.console.web.request_context import RequestContext
 from sagas.core.errors import Conflict, InvalidInput
@@ -149,11 +150,11 @@ def start_run(context: RequestContext, body: Start) -> Started:
     return Started(run.id, run.created, run.status().state)
 
 
-@_endpoint("GET", "/runs/<run>", "payloads", *paging.PARAMETERS)
+@_endpoint("GET", "/runs/<run>", "payloads", *PARAMETERS)
 def get_run(context: RequestContext, run: str) -> RunView:
     """Shows a run, by id or business key. Payloads need the right to repair."""
     payloads, service = context.wants_payloads(), context.service()
-    return service.view(service.find(run), payloads, paging.asked_for(context.request.args))
+    return service.view(service.find(run), payloads, asked_for(context.request.args))
 
 
 def _repair_endpoint(verb: Verb, about: str) -> None:

@@ -7,13 +7,13 @@ from playwright.sync_api import expect
 
 from tests.apps import incidents
 from tests.apps.project.in_the_admin import LIST, staff
-from tests.support.chromium import chromium, fits
+from tests.support.chromium import check_fits, launched
 
 
 @pytest.fixture
 def visit(live_server, sandbox):
     sessions = {name: staff(name, f"{name}_run").session.session_key for name in ("view", "repair")}
-    with chromium() as browser:
+    with launched() as browser:
         page = browser.new_page(base_url=live_server.url)
 
         def visit(run, may="repair"):
@@ -30,7 +30,7 @@ def test_a_large_run_with_a_long_key_fits_a_phone_and_has_pages(visit, sandbox):
     page = visit(run)
     expect(page.get_by_role("row").filter(has_text="no vacancy").first).to_contain_text("guest=")
     expect(page.get_by_text("1 failed, 199 done.")).to_be_visible()
-    fits(page, "admin-fan-out")
+    check_fits(page, "admin-fan-out")
     for width in (375, 1280):  # the admin hides what overflows, so the page's width proves little
         page.set_viewport_size({"width": width, "height": 720})
         edges = (
@@ -55,7 +55,7 @@ def test_a_refused_form_keeps_its_text_and_may_ask_for_a_new_key(visit, sandbox)
     form.get_by_label("Use a new idempotency key").check()
     form.get_by_role("button", name="Confirm").click()
     expect(form.get_by_role("alert")).to_contain_text("not quiet yet")
-    fits(page, "admin-refused")
+    check_fits(page, "admin-refused")
     sandbox.advance(60)
     form.get_by_role("button", name="Confirm").dblclick()
     expect(page.get_by_text("The run is now pending").first).to_be_visible()
