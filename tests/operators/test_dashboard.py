@@ -3,24 +3,17 @@
 import os
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.operators.conftest import HOSTILE, Dashboard, fill, not_done_until_parked_again, parked
+from tests.support.chromium import launched
 from tests.support.cluster import reaches
-from tests.support.servers import binary
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
 def browser():
-    with sync_playwright() as playwright:
-        quiet = [
-            "--disable-gpu",
-            "--disable-quic",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        ]
-        yield playwright.chromium.launch(executable_path=binary("chromium", "chromium"), args=quiet)
+    with launched() as chromium:
+        yield chromium
 
 
 def test_an_operator_repairs_a_run_by_keyboard_and_on_a_phone(make_cluster, browser):
@@ -47,7 +40,7 @@ def test_an_operator_repairs_a_run_by_keyboard_and_on_a_phone(make_cluster, brow
     flower = f"http://127.0.0.1:5555/task/{runs['lost-1'].id}:charge:1"
     expect(page.get_by_role("link", name="charge #1")).to_have_attribute("href", flower)
     page.get_by_role("button", name="Mark charge as done").press("Enter")
-    for text in ('"ch_1"', "seen at the provider", "ann"):
+    for text in ("ch_1", "seen at the provider", "ann"):
         page.keyboard.type(text)
         page.keyboard.press("Tab")
     page.keyboard.press("Enter")
