@@ -1,8 +1,9 @@
 """The operator's queries and verbs, once, for the command line, the API and the pages."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from math import inf
 from typing import Any, Literal
@@ -26,19 +27,31 @@ from sagas.runtime.coordinator import STALE_SWEEPS
 from sagas.runtime.engine import Decision, Proposal
 from sagas.runtime.framework import framework_of
 from sagas.store.database import Execute, storable
-from sagas.store.queries import Filter, Group
+from sagas.store.queries import MAX_GROUPS, Filter, Group
 from sagas.store.work import Backlog
 
 Verb = Literal["retry", "cancel", "finish", "wake"]
 OUTCOMES = ("done", "finish", "not-done", "again", "rejected")  # that an operator may give
 UNFINISHED = (State.STARTED, State.PENDING, State.COMPENSATING, State.MANUAL_INTERVENTION)
 MAX_PAGE = 100_000
+MAX_TOTAL = 1000  # to which a list is counted, so that a page costs the same at any size
 _EVENTS: dict[Verb, Event] = {
     "retry": RetryRequested(),
     "cancel": Cancel(),
     "finish": FinishRequested(),
     "wake": WakeRequested(),
 }
+
+
+@dataclass(frozen=True)
+class Causes:
+    groups: list[Group]  # the largest
+    other_runs: int  # that are in none of them
+
+    @property
+    def rest(self) -> str:
+        runs = "run has another cause" if self.other_runs == 1 else "runs have other causes"
+        return f"{self.other_runs:,} more {runs}."
 
 
 class AdminService:
@@ -71,7 +84,7 @@ class AdminService:
 
     def with_key(self, key: str, saga: str | None = None) -> dict[str, str]:
         """The saga of each run that is the newest of its saga with this key, by the run's id."""
-        listed = self.runs(Filter(key=key, saga=saga), 100).runs
+        listed = self.engine.store.queries.runs(self.execute, Filter(key=key, saga=saga), 100)
         # Pruned runs are not listed, and one of them may be the run that is meant.
         names = [saga] if saga else {*self.engine.sagas, *(each.saga for each in listed)}
         find = self.engine.store.reads.find
@@ -102,13 +115,21 @@ class AdminService:
 
     def runs(self, where: Filter, limit: int, before: str | None = None) -> Page:
         found = self.engine.store.queries.runs(self.execute, where, limit + 1, before)
-        return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
+        has_more = len(found) > limit
+        total = self.total(where) if has_more or before else (len(found), False)
+        return Page(found[:limit], found[limit - 1].id if has_more else None, *total)
 
-    def groups(self, where: Filter) -> list[Group]:
-        return self.engine.store.queries.groups(self.execute, where)
+    def total(self, where: Filter) -> tuple[int, bool]:
+        """How many runs match, and whether there are more than that."""
+        count = self.engine.store.queries.count(self.execute, where, MAX_TOTAL + 1)
+        return min(count, MAX_TOTAL), count > MAX_TOTAL
 
-    def ids(self, where: Filter) -> list[str]:
-        return self.engine.store.queries.ids(self.execute, where)
+    def causes(self, where: Filter, most: int = MAX_GROUPS) -> Causes:
+        groups, runs = self.engine.store.queries.groups(self.execute, where, most)
+        return Causes(groups, runs - sum(each.count for each in groups))
+
+    def ids(self, where: Filter, most: int | None = None) -> list[str]:
+        return self.engine.store.queries.ids(self.execute, where, most)
 
     def health(self) -> Health:
         age, _ = self.engine.store.leases.last_sweep(self.execute)
@@ -120,15 +141,28 @@ class AdminService:
     def overview(self) -> Overview:
         store, execute = self.engine.store, self.execute
         now, backlogs = store.queries.now(execute), self._backlogs()
+        counts, estimated = store.queries.counts(execute)
+        paused = store.limits.paused(execute)
         return Overview(
             datetime.fromtimestamp(now, UTC),
-            store.queries.counts(execute),
+            counts,
             store.queries.oldest_parked(execute),
             {queue: each.count_ready for queue, each in backlogs.items()},
             {queue: each.age for queue, each in backlogs.items()},
-            store.limits.paused(execute),
+            paused,
             self.health(),
+            estimated,
+            self._workers(backlogs),
+            store.work.held_back(execute) if paused else {},
         )
+
+    def _workers(self, queues: Iterable[str]) -> dict[str, int]:
+        alive = self.engine.store.leases.workers(self.execute).capabilities
+        readers = Counter(queue for each in alive for queue in set(each.queues))
+        policies = [each.policy for each in self.engine.all_tasks().values()]
+        theirs = {each.queue for each in policies if each.remote}
+        theirs -= {each.queue for each in policies if not each.remote}
+        return {queue: readers[queue] for queue in queues if queue not in theirs}
 
     def _backlogs(self) -> dict[str, Backlog]:
         """What more workers could take. Every queue is listed: an autoscaler needs the zero too."""
@@ -164,14 +198,27 @@ class AdminService:
         return Changed(run.id, True, state)
 
     def repair_each(
-        self, verb: Verb, ids: Iterable[str], reason: str, dry_run: bool = False
+        self, verb: Verb, ids: Sequence[str], reason: str, dry_run: bool = False
     ) -> Iterator[Changed]:
         """It takes ids and no filter, so that it acts on the runs that were counted."""
-        for run_id in ids:
+        for each in self.named([Changed(run_id, False) for run_id in dict.fromkeys(ids)]):
             try:
-                yield self.repair(verb, Run(self.engine, run_id), reason, dry_run)
-            except Refused as refusal:
-                yield Changed(run_id, False, refused=str(refusal))
+                if each.key is None:
+                    raise NotFound("there is no run with this id")
+                done = self.repair(verb, Run(self.engine, each.id), reason, dry_run)
+            except (Refused, NotFound) as refusal:
+                yield replace(each, refused=str(refusal))
+            else:
+                yield replace(each, changed=True, state=done.state)
+
+    def named(self, results: list[Changed]) -> list[Changed]:
+        """With the saga and the business key of each, which is how people know a run."""
+        names = self.engine.store.queries.named(self.execute, [each.id for each in results])
+        return [
+            replace(each, saga=saga, key=key)
+            for each in results
+            for saga, key in [names.get(each.id, (None, None))]
+        ]
 
     def resolve(
         self,

@@ -1,7 +1,6 @@
 """Prometheus metrics. All come from the database, so one process serves the whole cluster's."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
 from math import inf
 
 from prometheus_client import generate_latest
@@ -14,8 +13,9 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from sagas.console import activity
 from sagas.console.admin_service import AdminService
-from sagas.store.counters import BUCKETS, SECONDS
+from sagas.store.counters import BUCKETS
 
 
 class _Sagas(Collector):
@@ -26,7 +26,10 @@ class _Sagas(Collector):
         overview = self._service.overview()
         age = overview.health.last_sweep_age
         yield _gauges(
-            "sagas_runs", "Stored runs.", "state", {str(k): n for k, n in overview.counts.items()}
+            "sagas_runs",
+            "Stored runs. Large numbers of completed or failed ones are estimates.",
+            "state",
+            {str(state): count for state, count in overview.counts.items()},
         )
         yield GaugeMetricFamily(
             "sagas_oldest_parked_seconds",
@@ -38,6 +41,7 @@ class _Sagas(Collector):
             yield _gauges(
                 name, "Since the oldest of it became ready.", "queue", overview.outbox_lag
             )
+        yield _gauges("sagas_workers", "Live workers that read it.", "queue", overview.workers)
         stalled = GaugeMetricFamily(
             "sagas_stalled_seconds", "Work that does not move.", labels=["queue", "task", "cause"]
         )
@@ -50,6 +54,7 @@ class _Sagas(Collector):
         yield _gauges(
             "sagas_paused", "Paused operations.", "task", dict.fromkeys(overview.paused, 1)
         )
+        yield _gauges("sagas_paused_runs", "Runs that a pause holds.", "task", overview.held_back)
         labels = ["saga", "operation"]
         attempts = CounterMetricFamily(
             "sagas_attempts", "Attempts that ended.", labels=[*labels, "outcome"]
@@ -58,11 +63,10 @@ class _Sagas(Collector):
             "sagas_attempt_duration_seconds", "From claim to report.", labels=labels
         )
         for task, counts in sorted(self._service.engine.store.counters.read().items()):
-            names = task.split(".", 2)[1:]
-            totals = accumulate(counts.pop(str(bound), 0) for bound in BUCKETS)
-            buckets = list(zip(map(floatToGoString, BUCKETS), totals, strict=True))
-            durations.add_metric(names, buckets, counts.pop(SECONDS, 0))
-            for outcome, count in sorted(({"unknown": 0} | counts).items()):
+            names, (outcomes, within, seconds) = activity.names_of(task), activity.split(counts)
+            buckets = list(zip(map(floatToGoString, BUCKETS), within, strict=True))
+            durations.add_metric(names, buckets, seconds)
+            for outcome, count in sorted(({"unknown": 0} | outcomes).items()):
                 attempts.add_metric([*names, outcome], count)
         yield from (attempts, durations)
 

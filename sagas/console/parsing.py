@@ -9,10 +9,20 @@ from typing import Any
 from sagas.core.errors import InvalidInput
 from sagas.definition.json_numbers import json_float
 from sagas.definition.limits import MAX_DEPTH
+from sagas.store.queries import Cause
 
 # Indentation and escapes make a text larger than its value, which has the real limit.
 SLACK = 8
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_SPELLINGS = {
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+    604800: "w wk wks week weeks",
+}
+_UNITS = {word: seconds for seconds, words in _SPELLINGS.items() for word in words.split()}
+_NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,6})?"
+_AMOUNT = rf"({_NUMBER}) *({'|'.join(sorted(_UNITS, key=len, reverse=True))})"
 
 
 def not_blank(text: str, label: str) -> str:
@@ -23,10 +33,13 @@ def not_blank(text: str, label: str) -> str:
 
 
 def duration(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,6})?) ?([smhdw]?)", text.strip().lower(), re.ASCII)
-    if not found:
+    """Such as `90`, `15m`, `15 min`, `1h30m` or `2 days ago`."""
+    typed = " ".join(text.lower().split()).removesuffix(" ago")
+    if re.fullmatch(_NUMBER, typed):
+        return float(typed)
+    if not re.fullmatch(rf"(?:{_AMOUNT},? ?(?:and )?){{0,4}}{_AMOUNT}", typed):
         raise InvalidInput(f"{text[:40]!r} is not a duration, such as 90s, 15m, 2h or 30d")
-    return float(found[1]) * _UNITS[found[2] or "s"]
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_AMOUNT, typed))
 
 
 def moment(text: str) -> datetime:
@@ -45,6 +58,13 @@ def label(text: str) -> tuple[str, str]:
     if not (name.strip() and value.strip()):
         raise InvalidInput(f"{text[:40]!r} is not a label with its value, such as customer_id=7")
     return name.strip(), value
+
+
+def cause(text: str) -> Cause:
+    parts = json_value(text, "the cause")
+    if not (isinstance(parts, list) and parts and all(isinstance(each, str) for each in parts)):
+        raise InvalidInput(f"{text[:40]!r} is not the `cause` of a group of runs")
+    return Cause(tuple(parts[:-1]), parts[-1])
 
 
 def attempt(text: str) -> int:

@@ -67,6 +67,8 @@ class RunView:
 class Page:
     runs: list[Summary]
     next: str | None  # give it as `before`
+    total: int = 0  # of all pages
+    total_is_capped: bool = False  # whether there are more than that
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ class Overview:
     outbox_lag: dict[str, float]  # the age of the oldest of it
     paused: dict[str, Pause]  # by task
     health: Health
+    estimated: list[State]  # the states whose count is not exact
+    workers: dict[str, int]  # live ones, by queue; not for the queues of other services
+    held_back: dict[str, int]  # runs, by paused task
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,8 @@ class Changed:
     changed: bool
     state: State | None = None
     refused: str | None = None
+    saga: str | None = None  # these two, in a repair of many
+    key: str | None = None
 
 
 def run_view(status: Status, command: Callable[[str], str], payloads: bool = False) -> RunView:

@@ -1,5 +1,6 @@
 """A decided change of a run, as the rows that its commit writes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import inf
@@ -17,6 +18,12 @@ MAX_CLOCK_ERROR = 0.5
 MAX_ERROR = 200
 MAX_INLINE = 3500  # bytes of operations and history, all of which each commit writes again
 Rows = dict[str, list[dict[str, Any]]]  # by the name of their parameter
+_CHILD = re.compile(r"its run [0-9a-f]{8}-[0-9a-f-]{27}")
+
+
+def without_child_ids(error: str) -> str:
+    """Parents whose children stopped for one reason then share a cause in an operator's lists."""
+    return _CHILD.sub("its child run", error)
 
 
 class Change(Record):
@@ -54,7 +61,7 @@ class Change(Record):
             "operations": inline and "\n".join(inline.lines.values()),
             "entries": (inline and self.entries) or None,
             "steps": f",{','.join(steps)},",
-            "error": error and storable(error[:MAX_ERROR]),
+            "error": error and storable(without_child_ids(error)[:MAX_ERROR]),
             "now": self.now,
             "clock_error": MAX_CLOCK_ERROR if self.estimated else 1e12,
             "claims": f",{','.join(tasks)}," if claims else None,

@@ -1,5 +1,6 @@
 """The few things that PostgreSQL and SQLite spell differently."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -77,6 +78,10 @@ class Dialect(ABC):
     def schema_of(self, execute: Execute, table: str) -> str | None:
         return None
 
+    def estimate(self, execute: Execute, query: str) -> int | None:
+        """How many rows the planner expects, if it keeps statistics."""
+        return None
+
     @abstractmethod
     def has_written(self, connection: Connection) -> bool:
         """Whether its open transaction may hold writes."""
@@ -134,6 +139,11 @@ class Postgres(Dialect):
             "WHERE pg_class.oid = to_regclass(:name)"
         )
         return str(execute(text(query), {"name": table})[0][0])
+
+    def estimate(self, execute: Execute, query: str) -> int | None:
+        [[found]] = execute(text(f"EXPLAIN (FORMAT JSON) {query}"), {})
+        [plan] = json.loads(found) if isinstance(found, str) else found
+        return int(plan["Plan"]["Plan Rows"])
 
     def has_written(self, connection: Connection) -> bool:
         return connection.scalar(select(func.txid_current_if_assigned())) is not None

@@ -2,20 +2,35 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Integer, and_, cast, exists, func, or_, select, union_all
+from sqlalchemy import Integer, Select, Text, and_, cast, exists, func, or_, select, union_all
 
 from sagas.core.keys import key_label
 from sagas.core.state import State
-from sagas.store.database import Database, Execute, storable
-from sagas.store.tables import labels, runs
+from sagas.store.database import Database, Execute, id_rows, storable
+from sagas.store.tables import labels, runs, work
 
-_row = runs.c
+_row, _found, _part = runs.c, runs.alias("found"), labels.alias("part")
 MAX_GROUPS = 200
+MAX_COUNTED = 10_000  # finished runs of one state, which takes about a millisecond
+MAX_SORTED = 5000  # matches of a search
+_FINISHED = (State.COMPLETED, State.FAILED)
+_SHOWN = ("id", "saga", "key", "state", "steps", "error", "created_at", "updated_at")
+
+
+class Cause(NamedTuple):
+    """What the runs of a `Group` have in common, beside their saga and state."""
+
+    steps: tuple[str, ...]
+    error: str
+
+    def __str__(self) -> str:
+        """As JSON, since a form would change the line breaks of an error."""
+        return json.dumps([*self.steps, self.error], ensure_ascii=False, separators=(",", ":"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +45,8 @@ class Filter:
     since: datetime | None = None  # when it started
     until: datetime | None = None
     labels: tuple[tuple[str, str], ...] = ()
+    cause: Cause | None = None
+    waiting_for: str | None = None  # a task that is ready, and has not been claimed
 
 
 @dataclass(frozen=True)
@@ -52,19 +69,45 @@ class Group:
     error: str
     count: int
     since: datetime  # the oldest last change
+    cause: str  # as a filter, with `saga` and `state`, it gives exactly these runs
 
 
 class Queries:
     def __init__(self, database: Database) -> None:
-        self._dialect = database.dialect
+        self._database, self._dialect = database, database.dialect
         self._now = select(database.dialect.clock).scalar_subquery()
 
     def runs(
         self, execute: Execute, where: Filter, most: int, before: str | None = None
     ) -> list[Summary]:
         """Newest first. `before` is the id at which the last page ended."""
-        columns = ("id", "saga", "key", "state", "steps", "error", "created_at", "updated_at")
+        found = execute(self._newest(execute, _SHOWN, where, most, before), {})
+        return list(map(_summary, sorted(found, key=lambda row: (row[6], row[0]))[::-1][:most]))
+
+    def count(self, execute: Execute, where: Filter, most: int) -> int:
+        """It stops at `most`, so its cost does not grow with the table."""
+        return min(most, _count(execute, self._newest(execute, ["state"], where, most)))
+
+    def named(self, execute: Execute, ids: Sequence[str]) -> dict[str, tuple[str, str]]:
+        """The saga and the key of each, by its id."""
+        wanted = select(self._dialect.rows("ids", id=Text))
+        query = select(_row.id, _row.saga, _row.key).where(self._dialect.among(_row.id, wanted))
+        rows = execute(query, id_rows(map(storable, ids))) if ids else ()
+        return {run_id: (saga, key) for run_id, saga, key in rows}
+
+    def _newest(
+        self,
+        execute: Execute,
+        columns: Sequence[str],
+        where: Filter,
+        most: int,
+        before: str | None = None,
+    ) -> Any:
+        """Rows in no order, among which are the newest `most`."""
         query, started = select(*(_row[name] for name in columns)), _row.created_at
+        # Many matches are met sooner by going through the newest runs than by sorting them all.
+        if where.search and _count(execute, _found_by(where.search, MAX_SORTED)) >= MAX_SORTED:
+            query, where = query.where(_is_found_by(where.search)), replace(where, search=None)
         if where.labels:
             first = labels.alias("first").c
             (name, value), started = where.labels[0], first.created_at
@@ -75,7 +118,7 @@ class Queries:
             ended = select(last.created_at).where(last.id == storable(before)).scalar_subquery()
             query = query.where(started <= ended, or_(started < ended, _row.id < storable(before)))
         # An index has the runs of one state in order, so each state gives a page of its own.
-        is_narrow = started is not _row.created_at or where.key is not None or where.search
+        is_narrow = started is not _row.created_at or where.key or where.search or where.waiting_for
         states = (
             [where.states]
             if is_narrow
@@ -88,12 +131,7 @@ class Queries:
             .subquery()
             for each in states
         )
-        found = execute(union_all(*map(select, pages)), {})
-        newest = sorted(found, key=lambda row: (row[6], row[0]), reverse=True)[:most]
-        return [
-            Summary(run_id, saga, key, State(state), _names(steps), error, *map(_moment, times))
-            for run_id, saga, key, state, steps, error, *times in newest
-        ]
+        return union_all(*map(select, pages))
 
     def each(self, execute: Execute, where: Filter, page: int = 500) -> Iterator[list[Summary]]:
         before = None
@@ -103,32 +141,51 @@ class Queries:
                 return
             before = found[-1].id
 
-    def ids(self, execute: Execute, where: Filter) -> list[str]:
+    def ids(self, execute: Execute, where: Filter, most: int | None = None) -> list[str]:
         """Newest first. One statement sees one moment, where pages would take in later runs."""
-        query = select(_row.id).where(*self._conditions(where)).order_by(_row.id.desc())
-        return [run_id for (run_id,) in execute(query, {})]
+        query = self.matching(where).order_by(_row.id.desc())
+        return [run_id for (run_id,) in execute(query.limit(most), {})]
 
-    def groups(self, execute: Execute, where: Filter) -> list[Group]:
+    def matching(self, where: Filter) -> Select[Any]:
+        """The query for the ids, for one who has a list of their own to narrow."""
+        return select(_row.id).where(*self._conditions(where))
+
+    def groups(self, execute: Execute, where: Filter, most: int) -> tuple[list[Group], int]:
+        """The largest, and the number of runs in all of them and the rest."""
         by = (_row.saga, _row.state, _row.steps, _row.error)
         query = (
-            select(*by, func.count(), func.min(_row.updated_at))
+            select(*by, func.count(), func.min(_row.updated_at), func.sum(func.count()).over())
             .where(*self._conditions(where))
             .group_by(*by)
             .order_by(func.count().desc(), *by)
-            .limit(MAX_GROUPS)
+            .limit(most)
         )
-        return [
-            Group(saga, State(state), _names(steps), error, count, _moment(since))
-            for saga, state, steps, error, count, since in execute(query, {})
-        ]
+        rows = execute(query, {})
+        return [_group(*row[:-1]) for row in rows], int(rows[0][-1]) if rows else 0
 
-    def counts(self, execute: Execute) -> dict[State, int]:
-        """From an index alone."""
-        query = (
-            select(_row.state, func.count()).where(*self._conditions(Filter())).group_by(_row.state)
-        )
-        found = dict(map(tuple, execute(query, {})))
-        return {state: found.get(state, 0) for state in State}
+    def counts(self, execute: Execute) -> tuple[dict[State, int], list[State]]:
+        """The runs in each state, and the states whose number is an estimate.
+
+        Finished runs pile up without end. An exact total of them would take a scan here, or a
+        write to a shared row in every run's last commit.
+        """
+
+        def counted(state: State, most: int | None) -> Any:
+            rows = select(_row.state).where(_row.state == state.value)
+            rows = rows.order_by(_row.created_at).limit(most) if most else rows  # by the index
+            return select(func.count()).select_from(rows.subquery()).scalar_subquery()
+
+        query = select(*(counted(each, MAX_COUNTED * (each in _FINISHED)) for each in State))
+        counts, estimated = dict(zip(State, execute(query, {})[0], strict=True)), []
+        for state in (each for each in _FINISHED if counts[each] == MAX_COUNTED):
+            rows = f"SELECT 1 FROM {runs.name} WHERE state = '{state.value}'"
+            # Our own connections find the table by its bare name, and the caller's may not.
+            if (guess := self._dialect.estimate(self._database.execute, rows)) is None:
+                counts[state] = execute(select(counted(state, None)), {})[0][0]
+            else:
+                counts[state] = max(guess, MAX_COUNTED)
+                estimated.append(state)
+        return counts, estimated
 
     def oldest_parked(self, execute: Execute) -> float | None:
         """Seconds since a parked run last changed."""
@@ -165,6 +222,13 @@ class Queries:
             yield _row.key == storable(where.key)
         if where.step:
             yield or_(*(_like(_row.steps, "%", f",{where.step}{end}") for end in ",."))
+        if where.cause:
+            yield _row.steps == storable(f",{','.join(where.cause.steps)},")
+            yield _row.error == storable(where.cause.error)
+        if where.waiting_for:
+            yield _row.id.in_(
+                select(work.c.run_id).where(work.c.task == storable(where.waiting_for))
+            )
         if where.search:
             yield _row.id.in_(_found_by(where.search))
         for name, value in where.labels:
@@ -183,16 +247,44 @@ def _is_label(label: Any, name: str, value: str) -> tuple[Any, ...]:
     return label.name == storable(name), label.value == storable(value)
 
 
-def _found_by(text: str) -> Any:
-    """The ids. The parts of a key may be typed one after another, as in `acme/17` or `acme, 17`."""
-    run, label = runs.alias("found").c, labels.alias("part").c
+def _count(execute: Execute, rows: Any) -> int:
+    return int(execute(select(func.count()).select_from(rows.subquery()), {})[0][0])
+
+
+def _beginnings(text: str) -> list[str]:
+    """The parts of a key may be typed one after another, as in `acme/17` or `acme, 17`."""
     splits = (re.split(between, text.strip()) for between in (r"\s*[,/:]\s*", r"\s*,\s*", r"\s+"))
     as_parts = {json.dumps(each, ensure_ascii=False)[:-2] for each in splits if len(each) > 1}
-    return union_all(
-        select(run.id).where(run.id == storable(text.lower())),
-        *(select(run.id).where(_begins(run.key, each)) for each in sorted({text, *as_parts})),
-        select(label.run_id).where(_begins(label.value, text), _begins(label.name, key_label(""))),
+    return sorted({text, *as_parts})
+
+
+def _found_by(text: str, most: int | None = None) -> Any:
+    """The ids, from indexes. `most` bounds what is read of each."""
+    run, label = _found.c, _part.c
+    ways = [
+        (run.id, select(run.id).where(run.id == storable(text.lower()))),
+        *((run.key, select(run.id).where(_begins(run.key, each))) for each in _beginnings(text)),
+        (label.value, select(label.run_id).where(*_part_begins(text))),
+    ]
+    if most is None:
+        return union_all(*(query for _, query in ways))
+    bounded = (query.with_only_columns(by).order_by(by).limit(most) for by, query in ways)
+    return union_all(*(select(each.subquery()) for each in bounded))
+
+
+def _is_found_by(text: str) -> Any:
+    """The same runs as `_found_by`, as a condition on one row."""
+    # Not EXISTS, for which the planner may first read every label that matches.
+    part = select(_part.c.run_id).where(_part.c.run_id == _row.id, *_part_begins(text))
+    return or_(
+        _row.id == storable(text.lower()),
+        *(_begins(_row.key, each) for each in _beginnings(text)),
+        part.limit(1).scalar_subquery().is_not(None),
     )
+
+
+def _part_begins(text: str) -> tuple[Any, ...]:
+    return _begins(_part.c.value, text), _begins(_part.c.name, key_label(""))
 
 
 def _begins(column: Any, text: str) -> Any:
@@ -203,6 +295,16 @@ def _begins(column: Any, text: str) -> Any:
 def _like(column: Any, before: str, text: str) -> Any:
     escaped = storable(text).replace("/", "//").replace("%", "/%").replace("_", "/_")
     return column.like(f"{before}{escaped}%", escape="/")
+
+
+def _summary(row: Sequence[Any]) -> Summary:
+    run_id, saga, key, state, steps, error, *times = row
+    return Summary(run_id, saga, key, State(state), _names(steps), error, *map(_moment, times))
+
+
+def _group(saga: str, state: str, steps: str, error: str, count: int, since: float) -> Group:
+    cause = Cause(tuple(_names(steps)), error)
+    return Group(saga, State(state), list(cause.steps), error, count, _moment(since), str(cause))
 
 
 def _names(steps: str) -> list[str]:

@@ -187,6 +187,18 @@ counters = Table(
     Column("value", Double, nullable=False),
 )
 
+# The same counters for each of the last minutes. A minute takes over the slot of an older one, so
+# the table does not grow and needs no pruning.
+recent_counters = Table(
+    "sagas_recent_counters",
+    metadata,
+    Column("task", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("slot", Integer, primary_key=True, autoincrement=False),
+    Column("minute", Integer, nullable=False),  # since the epoch
+    Column("value", Double, nullable=False),
+)
+
 # One row per worker process.
 leases = Table(
     "sagas_leases",

@@ -188,6 +188,12 @@ class ReadyWork:
         rows = execute(self._backlogs, {})
         return {(queue, task): Backlog(n, max(0, age)) for queue, task, n, age in rows}
 
+    def held_back(self, execute: Execute) -> dict[str, int]:
+        """How many runs wait for each paused task."""
+        row = work.c
+        query = select(row.task, func.count(row.run_id.distinct())).where(self._is_paused)
+        return dict(map(tuple, execute(query.group_by(row.task), {})))
+
     def _take_next(
         self, statements: tuple[Any, Any], lane: Lane, most: int, **values: Any
     ) -> list[Any]:

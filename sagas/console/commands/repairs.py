@@ -1,14 +1,13 @@
 """The verbs that change runs."""
 
 import sys
-from dataclasses import replace
 from io import StringIO
 
 import click
 
 from sagas.api.run import Run
-from sagas.console import parsing, render
-from sagas.console.admin_service import OUTCOMES, UNFINISHED, AdminService, Verb
+from sagas.console import bulk, parsing, render
+from sagas.console.admin_service import OUTCOMES, AdminService, Verb
 from sagas.console.commands.shared import (
     answer,
     by_option,
@@ -29,7 +28,8 @@ from sagas.store.queries import Filter
 MAX_LISTED = 50
 
 
-def _one_or_many(verb: Verb, done: str, states: tuple[State, ...], about: str) -> click.Command:
+def _one_or_many(verb: Verb) -> click.Command:
+    done, _, about = bulk.VERBS[verb]
     asks = verb != "retry"  # which ends nothing, and sends nothing before its time
 
     @click.command(verb, help=f"{about} Give RUN, or options that choose many runs.")
@@ -59,7 +59,7 @@ def _one_or_many(verb: Verb, done: str, states: tuple[State, ...], about: str) -
             changed = service.repair(verb, service.find(run, where.saga), reason, dry_run)
             _report(service, f"Would be {done}" if dry_run else done.capitalize(), changed, dry_run)
             return
-        ids = service.ids(replace(where, states=where.states or states))
+        ids = service.ids(bulk.aimed(verb, where))
         if ids and asks and not (yes or dry_run):
             confirm(f"{verb} {render.counted(len(ids))}")
         each = service.repair_each(verb, ids, reason, dry_run)
@@ -67,28 +67,31 @@ def _one_or_many(verb: Verb, done: str, states: tuple[State, ...], about: str) -
         with click.progressbar(each, len(ids), file=shown_on, show_pos=True) as bar:
             results = list(bar)
         count = sum(result.changed for result in results)
-        lines = [f"{r.id}  {r.refused or r.state}" for r in results if dry_run or r.refused]
-        summary = f"{count:,} of {len(results):,} runs {'would be' if dry_run else 'were'} {done}."
-        more = (
-            [f"and {len(lines) - MAX_LISTED:,} more; see --json"] if len(lines) > MAX_LISTED else []
-        )
-        answer(results, "\n".join(map(render.printable, [*lines[:MAX_LISTED], *more, summary])))
+        lines = [*_listed(results, dry_run), bulk.summary(verb, count, len(results), dry_run)]
+        answer(results, "\n".join(map(render.printable, lines)))
         if not count:
             raise failure(f"no run could be {done}" if results else "no run matches")
 
     return command
 
 
-retry = _one_or_many(
-    "retry", "retried", (State.MANUAL_INTERVENTION,), "Give a parked run fresh attempts."
-)
-cancel = _one_or_many(
-    "cancel", "cancelled", UNFINISHED, "Unwind a run that has not reached its pivot."
-)
-finish = _one_or_many(
-    "finish", "finished", UNFINISHED, "Complete a run early, and skip its remaining steps."
-)
-wake = _one_or_many("wake", "woken", UNFINISHED, "End a delay, a round's wait or a backoff now.")
+def _listed(results: list[Changed], dry_run: bool) -> list[str]:
+    """Every refusal, last so that it stays on the screen. A dry run also shows some of the rest."""
+    accepted = [each for each in results if each.changed and dry_run]
+    refused = [each for each in results if not each.changed]
+    lines = [
+        f"{each.id}  {each.saga} {each.key}  {each.refused or each.state}"
+        for each in (*accepted[:MAX_LISTED], *refused)
+    ]
+    if len(accepted) > MAX_LISTED:
+        lines.insert(MAX_LISTED, f"and {len(accepted) - MAX_LISTED:,} more; see --json")
+    return lines
+
+
+retry = _one_or_many("retry")
+cancel = _one_or_many("cancel")
+finish = _one_or_many("finish")
+wake = _one_or_many("wake")
 
 
 @click.command()

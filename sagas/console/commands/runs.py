@@ -70,13 +70,16 @@ def list_runs(where: Filter, group: bool, limit: int, before: str | None) -> Non
     """List runs, newest first."""
     service = open_service()
     if group:
-        groups = service.groups(where)
-        answer(groups, lambda: render.groups(groups))
+        causes = service.causes(where)
+        answer(causes.groups, lambda: render.groups(causes.groups))
+        if causes.other_runs:
+            click.echo(causes.rest, err=True)
         return
     page = service.runs(where, limit, before)
     answer(page, lambda: render.table(page.runs) if page.runs else click.echo("No runs.", err=True))
     if page.next and not wants_json():
-        click.echo(f"There are more; add --before {page.next} to see them.", err=True)
+        total = f"{'over ' * page.total_is_capped}{page.total:,} in all"
+        click.echo(f"There are more ({total}); add --before {page.next} to see them.", err=True)
 
 
 @click.command()

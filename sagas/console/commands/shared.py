@@ -13,7 +13,7 @@ from celery.app.utils import find_app
 from pydantic_core import to_jsonable_python
 from sqlalchemy.exc import DBAPIError
 
-from sagas.console import parsing, render
+from sagas.console import filters, parsing, render
 from sagas.console.admin_service import AdminService
 from sagas.core.errors import InvalidInput, SagaError
 from sagas.core.state import State
@@ -146,9 +146,16 @@ def filtered(command: F) -> F:
     @_parsed_option("--until", "TIME", parsing.moment, "Only runs started before.")
     @duration_option("--older-than", "Only runs started longer ago, such as 15m or 2d.")
     @duration_option("--newer-than", "Only runs started since.")
+    @_parsed_option("--cause", "JSON", parsing.cause, "Only one group of `list --group --json`.")
+    @click.option(
+        "--waiting-for",
+        type=NOT_BLANK,
+        metavar="TASK",
+        help="Only runs that have this task ready, such as a paused one.",
+    )
     @wraps(command)
     def with_filter(states: tuple[str, ...], labels: tuple[str, ...], **options: Any) -> Any:
-        names = ("saga", "step", "search", "key", "since", "until", "older_than", "newer_than")
+        names = (name for name in filters.NAMES if name not in ("state", "label"))
         where = Filter(states=tuple(map(State, states)), **{n: options.pop(n) for n in names})
         return command(
             where=open_service().with_labels(where, labels) if labels else where, **options

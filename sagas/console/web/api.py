@@ -10,19 +10,18 @@ from pydantic_core import to_json
 from werkzeug.exceptions import BadRequest
 from werkzeug.wrappers import Response
 
-from sagas.console import parsing
+from sagas.console import activity, bulk, filters, parsing
 from sagas.console.admin_service import Verb
 from sagas.console.views import Changed, Overview, Page, RunView
 from sagas.console.web.request_context import RequestContext
 from sagas.core.errors import Conflict, InvalidInput
 from sagas.core.state import DEFAULT_PRIORITY, State
 from sagas.definition.codec import Codec
+from sagas.definition.names import suggestion
 from sagas.store.queries import Group
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_PAGE = 1000
-FILTERS: tuple[str, ...] = ("state", "saga", "step", "key", "search", "label")
-FILTERS += ("since", "until", "older_than", "newer_than")
 
 
 class Body(BaseModel):
@@ -39,6 +38,11 @@ class Start(Body):
 class Repair(Body):
     reason: str = ""
     by: str = ""
+
+
+class BulkRepair(Repair):
+    ids: list[str] = Field(max_length=MAX_PAGE, description="Run ids, as a preview gives them.")
+    dry_run: bool = False
 
 
 class Resolution(Repair):
@@ -131,7 +135,7 @@ def _endpoint(method: str, path: str, *query: str) -> Callable[[F], F]:
     return declare
 
 
-@_endpoint("GET", "/runs", *FILTERS, "limit", "before")
+@_endpoint("GET", "/runs", *filters.NAMES, "limit", "before")
 def list_runs(context: RequestContext) -> Page:
     """Lists runs, newest first."""
     given = context.request.args
@@ -165,6 +169,25 @@ def _repair_endpoint(verb: Verb, about: str) -> None:
     _endpoint("POST", f"/runs/<run>/{verb}")(repair)
 
 
+def _bulk_endpoints(verb: Verb) -> None:
+    def preview(context: RequestContext) -> bulk.Preview:
+        context.check_may_repair()
+        for name in context.request.args.keys() - filters.NAMES:  # a typo would match every run
+            raise InvalidInput(f"{name[:40]!r} is not a filter. {suggestion(name, filters.NAMES)}")
+        return bulk.preview_matching(context.service(), verb, context.filter())
+
+    def repair(context: RequestContext, body: BulkRepair) -> list[Changed]:
+        return list(context.service(body.by).repair_each(verb, body.ids, body.reason, body.dry_run))
+
+    preview.__name__, repair.__name__ = f"preview_{verb}", f"{verb}_runs"
+    preview.__doc__ = f"Gives the ids of the runs to {verb}, and tries the first out."
+    repair.__doc__ = f"Says for each of these runs that it was {bulk.VERBS[verb].done}, or why not."
+    _endpoint("GET", f"/repairs/{verb}", *filters.NAMES)(preview)
+    _endpoint("POST", f"/repairs/{verb}")(repair)
+
+
+for _verb in bulk.VERBS:
+    _bulk_endpoints(_verb)
 _repair_endpoint("retry", "Gives a parked run fresh attempts.")
 _repair_endpoint("cancel", "Unwinds a run that has not reached its pivot.")
 _repair_endpoint("finish", "Completes a run early, and skips its remaining steps.")
@@ -205,16 +228,22 @@ def reply(context: RequestContext, body: Reply) -> Acknowledged:
     return Acknowledged(context.service().reply(**dict(body)))
 
 
-@_endpoint("GET", "/groups", *FILTERS)
+@_endpoint("GET", "/groups", *filters.NAMES)
 def group_runs(context: RequestContext) -> list[Group]:
-    """Counts runs by step and error."""
-    return context.service().groups(context.filter())
+    """Counts runs by step and error, and gives the 200 largest groups."""
+    return context.service().causes(context.filter()).groups
 
 
 @_endpoint("GET", "/overview")
 def get_overview(context: RequestContext) -> Overview:
     """Counts runs by state, and says how the engine is doing."""
     return context.service().overview()
+
+
+@_endpoint("GET", "/steps")
+def list_steps(context: RequestContext) -> list[activity.StepActivity]:
+    """Gives each operation's rate, error rate and latency in the last 15 minutes."""
+    return activity.steps(context.service())
 
 
 @_endpoint("POST", "/sagas/<saga>/operations/<operation>/pause")

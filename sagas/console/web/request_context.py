@@ -1,24 +1,15 @@
 """One request that has been let in."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from urllib.parse import urlencode
 
 from werkzeug.exceptions import Forbidden
 from werkzeug.wrappers import Request
 
-from sagas.api.listing import states
-from sagas.console import parsing
+from sagas.console import filters
 from sagas.console.admin_service import AdminService
 from sagas.console.web.access import Access
 from sagas.store.queries import Filter
-
-_FILTERS: dict[str, Callable[[str], object]] = {
-    **dict.fromkeys(("saga", "step", "search"), str.strip),
-    "key": str,  # whose spaces count
-    **dict.fromkeys(("older_than", "newer_than"), parsing.duration),
-    **dict.fromkeys(("since", "until"), parsing.moment),
-}
 
 
 @dataclass(frozen=True)
@@ -38,18 +29,20 @@ class RequestContext:
         return AdminService(f"{name} (token)" if name and user == "token" else user)
 
     def filter(self, from_form: bool = False) -> Filter:
-        """A form sends the fields that were left empty. From anything else, those are errors."""
+        where, errors = filters.read(self.service(), self.request.args.getlist, from_form)
+        for error in errors.values():
+            raise error
+        return where
 
-        def given(name: str) -> list[str]:
-            values = self.request.args.getlist(name)
-            kept = (each for each in values if each.strip() or not from_form)
-            return [parsing.not_blank(each, name) for each in kept]
+    def query(self, *without: str) -> str:
+        """This request's filters, for a link that keeps them."""
+        given = self.request.args.items(multi=True)
+        names = set(filters.NAMES).difference(without)
+        return urlencode([(name, value) for name, value in given if name in names and value])
 
-        chosen: dict[str, Any] = {
-            name: parse(values[0]) for name, parse in _FILTERS.items() if (values := given(name))
-        }
-        where = Filter(states=states(given("state")) if given("state") else (), **chosen)
-        return self.service().with_labels(where, given("label"))
+    def check_may_repair(self) -> None:
+        if not self.may_repair:
+            raise Forbidden("you may read, but not change anything")
 
     def wants_payloads(self) -> bool:
         wanted = self.request.args.get("payloads", "").lower() in ("1", "true")

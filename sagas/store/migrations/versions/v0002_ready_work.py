@@ -12,6 +12,7 @@ from alembic import op
 from sqlalchemy import Boolean, Column, Double, Integer, PrimaryKeyConstraint, Text, text
 
 from sagas.core.keys import key_label, task_name
+from sagas.store.changes import without_child_ids
 
 revision = "0002"
 down_revision = "0001"
@@ -54,6 +55,7 @@ def upgrade() -> None:
     _move_leases()
     _move_limits(vacated=_move_messages())
     _mark_items_of_flows()
+    _share_causes_of_parents()
     for table in ("sagas_messages", "sagas_gates", "sagas_slots"):
         op.drop_table(table)
     if op.get_bind().dialect.name == "postgresql":
@@ -102,6 +104,13 @@ def _create_tables() -> None:
     )
     op.create_index("sagas_limits_free", "sagas_limits", ["task", "kind", "taken_at"])
     op.create_index("sagas_limits_token", "sagas_limits", ["token"])
+    op.create_table(
+        "sagas_recent_counters",
+        *_required(Text, "task", "name"),
+        *_required(Integer, "slot", "minute"),
+        *_required(Double, "value"),
+        PrimaryKeyConstraint("task", "name", "slot"),
+    )
     op.create_table("sagas_compatibility", *_required(Text, "oldest_revision"))
     _insert("sagas_compatibility", [{"oldest_revision": revision}])
 
@@ -229,6 +238,15 @@ def _move_limits(vacated: set[str]) -> None:
         rows += [("rate", n, at, None) for n, (_, at, _) in enumerate(slots, 1)]
         names = ("task", "kind", "number", "taken_at", "token")
         _insert("sagas_limits", [dict(zip(names, (task, *row), strict=True)) for row in rows])
+
+
+def _share_causes_of_parents() -> None:
+    query = (
+        "SELECT id, error FROM sagas_runs "
+        "WHERE state = 'manual_intervention' AND error LIKE '%its run %'"
+    )
+    if rows := [{"id": id, "error": without_child_ids(error)} for id, error in _run(query)]:
+        _run("UPDATE sagas_runs SET error = :error WHERE id = :id", rows)
 
 
 def _mark_items_of_flows() -> None:
