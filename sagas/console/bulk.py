@@ -68,7 +68,9 @@ class Preview:
     def forecast(self) -> str:
         said = [summary(self.verb, len(self.accepted), len(self.tried), dry_run=True)]
         if untried := len(self.ids) - len(self.tried):
-            said.append(f"The other {untried:,} were not tried out, and are part of this repair.")
+            said.append(
+                f"The repair takes all {len(self.ids):,}; {untried:,} more will be tried only then."
+            )
         if self.more:
             said.append(f"More runs match; this repair takes the newest {len(self.ids):,}.")
         return " ".join(said)
@@ -102,7 +104,7 @@ class Progress:
 
     @property
     def summary(self) -> str:
-        so_far = f" {len(self.left):,} are still to come." if self.left else ""
+        so_far = f" Still to come: {len(self.left):,}." if self.left else ""
         return summary(self.verb, self.changed, self.total) + so_far
 
     def advance(self, service: AdminService, reason: str) -> "Progress":
