@@ -74,11 +74,13 @@ def test_parents_of_children_that_parked_alike_share_a_cause(sandbox):
 def test_queues_and_steps_at_a_glance(make_cluster):
     cluster = make_cluster()
     fill(cluster)
-    cluster.start("queued", "nobody reads its queue " + "x" * 150)
+    saga = sagas.Saga("invoice", input=Invoice, key="number")  # which no worker has
+    saga.step(name="post", queue="ledger")(lambda: None)
+    saga.start({"tenant": "acme", "number": "x" * 150})
     with new_page() as page:
         page.goto(Dashboard(cluster).url)
-        cells = page.locator("#queues tr", has_text="inventory").locator("td")
-        expect(cells).to_contain_text(["inventory", "1", "s", "none"])
+        cells = page.locator("#queues tr", has_text="ledger").locator("td")
+        expect(cells).to_contain_text(["ledger", "1", "s", "none"])
         expect(page.locator("#queues tr", has_text="celery").locator("td").last).to_have_text("1")
         expect(page.locator("#steps-plain tr", has_text="charge").first).to_contain_text("33.3%")
         check_fits(page, "overview")

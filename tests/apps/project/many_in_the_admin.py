@@ -63,7 +63,7 @@ def test_an_outage_in_a_browser(live_server):
         check_fits(page, "admin-list")
 
         page.locator("#action-toggle").check()
-        page.get_by_role("link", name="Select all 105").click()
+        page.get_by_text("Select all 105").click()
         page.locator("select[name=action]").select_option("cancel")
         page.locator("button[name=index]").click()
         expect(page.get_by_text("104 of 105 runs would be cancelled")).to_be_visible()
