@@ -76,6 +76,11 @@ def finish(draft: Draft, event: FinishRequested) -> None:
     _finish(draft, "")
 
 
+def finish_for_parent(draft: Draft) -> None:
+    if not obstacle_to_finishing(draft.run):
+        finish(draft, FinishRequested("its parent run is finishing"))
+
+
 def obstacle_to_finishing(run: RunState) -> str | None:
     if run.plan.flow:
         return f"a flow ends with its event {run.plan.flow.completes}; emit that"
@@ -104,7 +109,6 @@ def _obstacle_to_unwinding(run: RunState) -> str | None:
         return "the run has already failed and been rolled back"
     if run.unwinding:
         return "the run is already unwinding"
-    # Rule: cancel is refused after the pivot.
     for pivot in run.pivots:
         if pivot.phase is Phase.DONE:
             return f"the pivot {pivot.name} is done, so the run can only go forward"

@@ -1,10 +1,10 @@
 """A saga as defined: its steps in order, and where each handler's arguments come from."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import GenericAlias
-from typing import Any, TypeVar, Union, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.core.plan import COMPENSATE, HOOK, PREPARE, Plan, StepPlan, step_of
 from sagas.core.state import State
+from sagas.definition import fallbacks
 from sagas.definition.annotations import check_annotations
 from sagas.definition.blueprint import Blueprint, Placed
 from sagas.definition.celery_tasks import CeleryTask, is_task
@@ -183,6 +184,8 @@ class Orchestration(Blueprint):
             for handler in placed.handlers()
             for parameter in handler.parameters
         }
+        # An unknown outcome of one that may finish the run must not pass for "go on".
+        named |= {name for name in self._plans if self._may_finish(name)}
         return plan.with_results_read({*named, *map(self.current_name, self.publish)})
 
     def accept(self, input: object, storage: ValueSettings, as_json: bool = False) -> ValidInput:
@@ -276,32 +279,10 @@ class Orchestration(Blueprint):
             self._fanned_fields |= self.input.fields & set(shape.get("each", {}).values())
         return step
 
-    def _with_fallbacks(
-        self, step: Step[..., Any], name: str, old_names: Sequence[str]
-    ) -> Iterator[tuple[Step[..., Any], str, Sequence[str]]]:
-        yield step, name, old_names
-        taken = [name, *old_names]
-        for fallback in list(step.alternatives())[1:]:
-            was = fallback.shape.get("was") or ()
-            own = [fallback.name, *([was] if isinstance(was, str) else was)]
-            names = [_fallback_name(step, name, each) for each in own]
-            names += (f"{old}-{each}" for old in old_names for each in own)
-            names += own if step.name in old_names else ()
-            for each in (names := list(dict.fromkeys(names))):
-                if (
-                    checked_name("fallback", each) in taken
-                    or self.steps.get(each, fallback) is not fallback
-                ):
-                    raise DefinitionError(
-                        f"{self.name} already has a step {each!r}; give the fallback another name="
-                    )
-            taken += names
-            yield fallback, names[0], names[1:]
-
     def _fallbacks_of(self, name: str) -> tuple[str, ...]:
-        step, *fallbacks = self.steps[name].alternatives()
-        active = (each for each in fallbacks if each not in self._retired_fallbacks)
-        return tuple(_fallback_name(step, name, each.name) for each in active)
+        step, *others = self.steps[name].alternatives()
+        active = (each for each in others if each not in self._retired_fallbacks)
+        return tuple(fallbacks.name_of(step, name, each.name) for each in active)
 
     def _may_be_skipped(self, name: str) -> bool:
         """By the `Finish` of a step that it does not come before."""
@@ -309,8 +290,11 @@ class Orchestration(Blueprint):
             other != name
             and name not in self._ancestors.get(other, list(self._plans)[: self._places[other]])
             for other in self._plans
-            if any(each.may_finish for each in self.steps[other].alternatives())
+            if self._may_finish(other)
         )
+
+    def _may_finish(self, name: str) -> bool:
+        return any(each.may_finish for each in self.steps[name].alternatives())
 
     def _old_names(self, name: str, was: object) -> list[str]:
         listed = was if isinstance(was, list | tuple) else [was]
@@ -449,16 +433,22 @@ class Orchestration(Blueprint):
                         raise DefinitionError(
                             f"{where}, a result that may be missing; annotate it to accept None"
                         )
-        check_annotations(f"{self.name}.{label}", placed, partial(self._type_of, undone))
+        sources = {placed.source(name) for each in placed.handlers() for name in each.parameters}
+        counts = (
+            len(list(self.steps[each].alternatives())) for each in sources & self._places.keys()
+        )
+        for alternative in range(max(counts, default=1)):
+            where = f"{self.name}.{label}" + ", after a fallback" * (alternative > 0)
+            check_annotations(where, placed, partial(self._type_of, undone, alternative))
 
-    def _type_of(self, undone: Step[..., Any] | None, source: str) -> Any:
+    def _type_of(self, undone: Step[..., Any] | None, alternative: int, source: str) -> Any:
         if undone and source == "result":
             return undone.result_type
         if source in self.input.fields:
             return self.input.annotation(source)
         if source not in self._places:
             return Any
-        kind: Any = Union[tuple(each.result_type for each in self.steps[source].alternatives())]  # noqa: UP007
+        kind = list(self.steps[source].alternatives())[: alternative + 1][-1].result_type
         return GenericAlias(list, kind) if "each" in self._shapes[source] else kind
 
     def _check_open(self) -> None:
@@ -469,8 +459,3 @@ class Orchestration(Blueprint):
                 "import order must not change a plan. Declare the step with @sagas.step and add "
                 "it there"
             )
-
-
-def _fallback_name(step: Step[..., Any], placed_as: str, name: str) -> str:
-    """A step that is added twice, under other names, has its fallbacks twice."""
-    return name if placed_as == step.name else f"{placed_as}-{name}"

@@ -8,7 +8,7 @@ from werkzeug.wrappers import Request
 
 from sagas.console import filters
 from sagas.console.admin_service import AdminService
-from sagas.console.web.access import Access
+from sagas.console.web.access import Access, Login
 from sagas.store.queries import Filter
 
 
@@ -18,6 +18,7 @@ class RequestContext:
     base: str  # the path at which the site is mounted
     access: Access | None
     csrf: str
+    login: Login
 
     @property
     def may_repair(self) -> bool:
