@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
+from sagas.console import parsing
 from sagas.console.admin_service import AdminService
 from sagas.console.views import Overview
 from sagas.core import keys
@@ -42,6 +43,11 @@ class StepActivity:
     mean_seconds: float | None
     p95_seconds: float | None  # a bound that 95% stayed within; None above an hour
 
+    @property
+    def name(self) -> str:
+        """As a form gives it to `pause`."""
+        return f"{self.saga}.{self.operation}"
+
 
 def queues(overview: Overview) -> list[Queue]:
     return [
@@ -58,6 +64,12 @@ def paused(service: AdminService) -> list[Paused]:
         Paused(task, *names_of(task), pause, waiting.get(task, 0))
         for task, pause in sorted(pauses.items())
     ]
+
+
+def pause(service: AdminService, name: str, reason: str) -> None:
+    """From a form, which must give a reason."""
+    saga, _, operation = name.partition(".")
+    service.pause(saga, operation, parsing.not_blank(reason, "the reason").strip())
 
 
 def steps(service: AdminService) -> list[StepActivity]:

@@ -74,7 +74,8 @@ class Heartbeat:
                     self._counts[task, str(entry.event)] += 1
                     for each in run.operations[entry.operation].attempts:
                         if each.number == entry.attempt and each.reported and each.stopped_at:
-                            took = each.stopped_at - each.claimed_at
+                            # Either time may be an estimate of the database's clock.
+                            took = max(0, each.stopped_at - each.claimed_at)
                             self._counts[task, SECONDS] += took
                             self._counts[task, str(BUCKETS[bisect_left(BUCKETS, took)])] += 1
 

@@ -14,7 +14,6 @@ from sagas import NotDone, Refused
 from sagas.console.cli import hosted
 from sagas.runtime import registry
 from tests.support.cluster import reaches
-from tests.support.servers import binary
 from tests.support.waiting import until
 
 TOKENS = {"saga_dashboard_token": "repair-token", "saga_dashboard_read_token": "reading-token"}
@@ -93,16 +92,10 @@ class Dashboard(Client):
 
 @pytest.fixture
 def browser():
-    from playwright.sync_api import expect, sync_playwright  # which `make test-floors` lacks
+    from tests.support.chromium import launched  # `make test-floors` lacks playwright
 
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        quiet = [
-            "--disable-gpu",
-            "--disable-quic",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        ]
-        yield playwright.chromium.launch(executable_path=binary("chromium", "chromium"), args=quiet)
+    with launched() as chromium:
+        yield chromium
 
 
 @pytest.fixture(autouse=True)

@@ -70,10 +70,10 @@ def test_the_forms_need_the_right_a_reason_and_what_was_counted(make_cluster):
     cluster = make_cluster("sqlite", "folder", **TOKENS)
     start_many(cluster, bulk.BATCH + 1)
     site = Dashboard(cluster)
-    for path in ("/repairs/cancel", "/api/repairs/cancel", "/pause/plain/ship"):
+    for path in ("/repairs/cancel", "/api/repairs/cancel", "/pause"):
         assert site(path, token="reading-token").status == 403
     assert "/repairs/" not in site("/runs", token="reading-token").text
-    assert "/pause/" not in site("/", token="reading-token").text
+    assert "/pause" not in site("/", token="reading-token").text
     counted = form_in(site("/repairs/cancel").text.rpartition("</header>")[2])["counted"]
 
     def post(verb="cancel", token="repair-token", **fields):
@@ -127,9 +127,10 @@ def test_pausing_and_resuming_on_the_pages(make_cluster):
     site = Dashboard(cluster)
     with new_page() as page:
         page.goto(site.url)
-        page.get_by_role("link", name="Pause ship of plain").click()
+        page.get_by_role("link", name="Pause an operation").click()
+        page.get_by_label("Operation").select_option("plain.ship")
         check_fits(page, "pause")
-        confirm(page, "Pause ship")
+        confirm(page, "Pause")
         expect(page.get_by_text("No run is waiting for it yet")).to_be_visible()
         held, other = start_many(cluster, 2), cluster.start("keyed", "other")
         cluster.worker(pool="threads")

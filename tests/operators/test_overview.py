@@ -84,6 +84,8 @@ def test_queues_and_steps_at_a_glance(make_cluster):
         expect(page.locator("#queues tr", has_text="celery").locator("td").last).to_have_text("1")
         expect(page.locator("#steps-plain tr", has_text="charge").first).to_contain_text("33.3%")
         check_fits(page, "overview")
+        page.get_by_role("link", name="Pause plain.charge", exact=True).click()
+        expect(page.get_by_label("Operation")).to_have_value("plain.charge")
         page.get_by_role("link", name="Runs", exact=True).click()
         expect(page.get_by_role("link", name="Retry the 4 parked")).to_be_visible()
         expect(page.get_by_role("link", name=HOSTILE)).to_be_visible()

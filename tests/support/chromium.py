@@ -16,11 +16,18 @@ _QUIET = [
 
 
 @contextmanager
+def launched():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=binary("chromium", "chromium"), args=_QUIET
+        )
+
+
+@contextmanager
 def new_page():
     """A script's error, or an alert that a hostile key opens, fails the test."""
-    with sync_playwright() as playwright:
-        path = binary("chromium", "chromium")
-        page = playwright.chromium.launch(executable_path=path, args=_QUIET).new_page()
+    with launched() as browser:
+        page = browser.new_page()
         complaints = []
         page.on("pageerror", lambda error: complaints.append(error))
         page.on("dialog", lambda dialog: complaints.append(dialog))

@@ -16,6 +16,8 @@ from decimal import Decimal
 import pytest
 
 import sagas
+from sagas.console.admin_service import AdminService
+from sagas.store.queries import Filter
 from tests.support import servers
 from tests.support.waiting import until
 from tests.upgrade.cases import CASES, PRUNED, UNANNOUNCED
@@ -70,6 +72,11 @@ def shop(old, database, server, tmp_path):
         yield shop
         for process in shop.processes:
             print(f"--- {process.log.name}\n{process.output[-6000:]}")
+
+
+def test_an_old_parent_is_listed_under_a_cause_without_its_childs_id(shop):
+    [parent] = AdminService().runs(Filter(key="child-parked", saga="journey"), 1).runs
+    assert parent.error.startswith("its child run is parked at post")
 
 
 def test_old_runs_read_as_they_did_and_keep_their_keys(shop, old):

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from werkzeug.utils import redirect
 from werkzeug.wrappers import Response
 
-from sagas.console import bulk
+from sagas.console import activity, bulk
 from sagas.console.admin_service import AdminService, Verb
 from sagas.console.web.rendering import page
 from sagas.console.web.request_context import RequestContext
@@ -39,18 +39,18 @@ def repair(context: RequestContext, verb: Verb) -> Response:
     return _page(context, "repairing", progress=progress, refused=refused, counted=_pack(progress))
 
 
-def ask_to_pause(context: RequestContext, saga: str, operation: str) -> Response:
+def ask_to_pause(context: RequestContext, error: str = "") -> Response:
     context.check_may_repair()
-    return _page(context, "pause", saga=saga, operation=operation, error=None)
+    steps, chosen = activity.steps(context.service()), context.request.values.get("operation")
+    return _page(context, "pause", 409 if error else 200, steps=steps, chosen=chosen, error=error)
 
 
-def pause(context: RequestContext, saga: str, operation: str) -> Response:
+def pause(context: RequestContext) -> Response:
+    form = context.request.form
     try:
-        if not (reason := context.request.form.get("reason", "").strip()):
-            raise InvalidInput("give a reason")
-        _service(context).pause(saga, operation, reason)
+        activity.pause(_service(context), form.get("operation", ""), form.get("reason", ""))
     except (Refused, InvalidInput, NotFound) as error:
-        return _page(context, "pause", 409, saga=saga, operation=operation, error=str(error))
+        return ask_to_pause(context, str(error))
     return redirect(f"{context.base}/", 303)
 
 
@@ -90,7 +90,7 @@ def _unpack(packed: str, verb: Verb) -> bulk.Progress:
 ROUTES: list[tuple[str, str, View]] = [
     ("GET", _REPAIR, preview),
     ("POST", _REPAIR, repair),
-    ("GET", "/pause/<saga>/<operation>", ask_to_pause),
-    ("POST", "/pause/<saga>/<operation>", pause),
+    ("GET", "/pause", ask_to_pause),
+    ("POST", "/pause", pause),
     ("POST", "/resume/<saga>/<operation>", resume),
 ]

@@ -32,7 +32,7 @@ def overview(context: RequestContext) -> Response:
         parked=service.runs(_PARKED, 5),
         causes=service.causes(_PARKED, CAUSES),
         queues=activity.queues(found),
-        steps=activity.steps(service),
+        steps=[each for each in activity.steps(service) if each.attempts],
         minutes=RECENT_MINUTES,
         chart=drawing.throughput(service, found.now),
     )

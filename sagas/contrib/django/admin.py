@@ -20,7 +20,7 @@ from sagas.contrib.django.models import Run, may_repair, may_view
 from sagas.core.state import State
 from sagas.store.queries import Filter
 
-MAX_KEY = 100  # characters in the list
+MAX_KEY = 60  # characters in the list
 
 
 def _action(verb: Verb) -> Any:

@@ -57,11 +57,9 @@ def _banners(request: HttpRequest) -> dict[str, Any]:
 
 def _pause_or_resume(service: AdminService, request: HttpRequest) -> str:
     form = request.POST
-    saga, _, operation = (form.get("resume") or form.get("pause", "")).partition(".")
-    if "resume" in form:
+    if name := form.get("resume"):
+        saga, _, operation = name.partition(".")
         service.resume(saga, operation)
-        return f"Resumed {operation} of {saga}."
-    if not (reason := form.get("reason", "").strip()):
-        raise InvalidInput("give a reason")
-    service.pause(saga, operation, reason)
-    return f"Paused {operation} of {saga}."
+        return f"Resumed {name}."
+    activity.pause(service, name := form.get("pause", ""), form.get("reason", ""))
+    return f"Paused {name}."
