@@ -62,10 +62,11 @@ def advance(draft: Draft) -> None:
     if run.progress.locks:
         locks.follow_state(draft)
     run.due_at, still_live = ends_at, []
-    for operation in draft.edit_live():
-        queued_until = _queue_work(draft, operation)
-        lapses_at = max(_claims_lapse_at(operation), draft.grace_until)
-        run.due_at = min(run.due_at, queued_until, lapses_at)
+    for operation in draft.edit_movable():
+        run.due_at = min(run.due_at, _queue_work(draft, operation))
+    for operation in run.live():
+        if (lapses_at := _claims_lapse_at(operation)) < run.due_at:
+            run.due_at = min(run.due_at, max(lapses_at, draft.grace_until))
         if operation.phase is Phase.OPEN or operation.hold or operation.quiet_at(0) == inf:
             still_live.append(operation.name)
     draft.progress.live = tuple(still_live)
@@ -83,7 +84,7 @@ def _conclude_all(draft: Draft) -> None:
     for operation in draft.edit_live() if plan.has_voids else ():
         voids.conclude(draft, operation)
     # Items before their steps, which end with them.
-    for operation in sorted(draft.edit_live(), key=_items_begun):
+    for operation in sorted(draft.edit_movable(), key=_items_begun):
         # In a plain saga that goes forward, one that is done draws no consequence.
         if operation.phase is not Phase.DONE or operation.finishes or not is_plain or run.unwinding:
             _conclude(draft, operation)

@@ -66,7 +66,7 @@ def _claim(draft: Draft, operation: Operation, event: ClaimRequested) -> bool:
         )
         operation.attempts.append(attempt)
         task = keys.task_name(draft.plan.saga, operation.name)
-        draft.claims += (Admission(task, event.token, policy),)
+        draft.claims += (Admission(operation.name, task, event.token, policy),)
         _omit_a_repetition(operation)
         operation.lookup, operation.asked, operation.lookup_at = None, 0, 0
     draft.note("asked" if event.lookup else "claimed", operation.name, operation.attempt_count)

@@ -110,9 +110,9 @@ def is_queued(run: RunState, work: Work | ClaimRequested) -> bool:
 
 
 def held(run: RunState, token: str) -> tuple[str, Claim] | None:
-    for operation in run.live():
-        if claim := operation.claim(token):
-            return operation.name, claim
+    for name in reversed(run.progress.live):  # a new claim is on one of the last
+        if claim := run.operations[name].claim(token):
+            return name, claim
     return None
 
 

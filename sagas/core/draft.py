@@ -48,6 +48,20 @@ class Draft:
     def edit_live(self) -> list[Operation]:
         return [self._edited.get(name) or self.edit(name) for name in self.progress.live]
 
+    def edit_movable(self) -> list[Operation]:
+        """The live operations, without those that nothing but their own report can move.
+
+        So the report of one item does not look at all the others that are running.
+        """
+        run, edited = self.run, self._edited
+        if len(self.progress.live) == 1 or run.is_stopping or self.plan.has_voids:
+            return self.edit_live()
+        return [
+            edited.get(name) or self.edit(name)
+            for name in self.progress.live
+            if name in edited or not run.operations[name].is_running
+        ]
+
     def original(self, name: str) -> Operation | None:
         return self._originals[name]
 

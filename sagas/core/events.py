@@ -205,8 +205,11 @@ Event = (
 )
 
 
-class Entry(Record):
-    """A line of history. `detail` may hold users' words, so it is stored and never logged."""
+class Entry(Record, array_like=True):
+    """A line of history. `detail` may hold users' words, so it is stored and never logged.
+
+    It is stored as a list of its fields, so a new one goes last.
+    """
 
     event: str
     state: State
@@ -277,6 +280,7 @@ class Offer(Record):
 class Admission(Record):
     """An attempt that a commit claims, which a pause or a limit may forbid."""
 
+    operation: str
     task: str
     token: str
     policy: Policy
@@ -312,4 +316,4 @@ class Effects(Record):
 
 
 def _without(work: tuple[Work, ...], others: tuple[Work, ...]) -> tuple[Work, ...]:
-    return tuple(each for each in work if each not in others)
+    return tuple(each for each in work if each not in others) if work and others else work

@@ -333,10 +333,10 @@ def dispute(operation: Operation, reason: str) -> None:
 
 def reconsider(draft: Draft, operation: Operation) -> None:
     """A late report unparks what was parked as unknown. `advance` parks it again if need be."""
-    for live in draft.edit_live():
-        waits_on_it = live.name in (operation.name, draft.plan.compensation(operation.name))
-        if waits_on_it and live.hold and live.hold.cause is Cause.UNKNOWN:
-            live.hold = None
+    for name, hold in draft.run.holds.items():
+        waits_on_it = name in (operation.name, draft.plan.compensation(operation.name))
+        if waits_on_it and hold.cause is Cause.UNKNOWN:
+            draft.edit(name).hold = None
 
 
 def back_off(draft: Draft, operation: Operation, reason: str, after: float | None = None) -> None:

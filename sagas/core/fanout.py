@@ -87,10 +87,10 @@ def _count(group: Operation) -> int:
     return group.shape.items if group.shape else 0
 
 
-def _live_items(run: RunState, step: StepPlan) -> Iterator[Operation]:
+def _live_items(run: RunState, step: StepPlan) -> list[Operation]:
     """With their fallbacks, voids and compensations."""
     prefixes = tuple(f"{name}[" for name in (step.name, *step.fallbacks))
-    return (run.operations[name] for name in run.progress.live if name.startswith(prefixes))
+    return [run.operations[name] for name in run.progress.live if name.startswith(prefixes)]
 
 
 def _ends_its_item_in_failure(run: RunState, operation: Operation) -> bool:

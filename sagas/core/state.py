@@ -164,17 +164,20 @@ class Claim(Record):
     quiet: bool
 
 
-class Attempt(Claim):
-    """Keeps the promises of the code that sent it, which a deploy may since have changed."""
+class Attempt(Claim, array_like=True):
+    """Keeps the promises of the code that sent it, which a deploy may since have changed.
+
+    It is stored as a list of its fields, so a new one goes last.
+    """
 
     settle: float
     key_ttl: float | None = None  # None unless it was sent as idempotent
-    atomic: bool = False
-    counted: bool = False  # against `max_in_flight`, until it reports or stops
-    guarded: bool = False  # by the barrier of the service that runs it
     standing: Standing = Standing.RUNNING
     reported: bool = False
     stopped_at: float | None = None
+    atomic: bool = False
+    counted: bool = False  # against `max_in_flight`, until it reports or stops
+    guarded: bool = False  # by the barrier of the service that runs it
     accepted: bool = False  # its handler has returned, and a reply is to follow
     answered: bool = False  # by a reply or a barrier, so an error that it reports is no news
     unfinished: bool = False  # its task asked to be called again, and may have begun something
@@ -274,6 +277,12 @@ class Operation(Record):
     @property
     def in_doubt(self) -> list[Attempt]:
         return self.having(Standing.RUNNING, Standing.UNKNOWN) if self.attempts else []
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it only waits for the report of its latest attempt."""
+        is_open = self.phase is Phase.OPEN and not (self.hold or self.queued)
+        return is_open and bool(self.attempts) and self.attempts[-1].standing is Standing.RUNNING
 
     @property
     def is_unfinished(self) -> bool:

@@ -1,21 +1,23 @@
 """The stored format of the core's data: its records as JSON, which may leave out default values.
 
-Renaming a field or changing a default changes what stored runs mean, and needs a migration.
+Renaming or moving a field, or changing a default, changes what stored runs mean and needs a
+migration.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from json import dumps
 from typing import Any, Generic, TypeVar
 
-from msgspec import json, structs
+from msgspec import ValidationError, json, structs, to_builtins
 from pydantic_core import from_json, to_json
 
 from sagas.core.cached import cached_property
 from sagas.core.events import Entry, InternalMessage, LifecycleEvent
 from sagas.core.plan import Plan, Subscription
-from sagas.core.state import Operation, Progress
+from sagas.core.state import Attempt, Operation, Progress
 
 T = TypeVar("T")
 
@@ -29,18 +31,36 @@ encode = json.Encoder(enc_hook=_plain).encode
 
 
 class Format(Generic[T]):
-    def __init__(self, kind: Any) -> None:
-        self.load: Callable[[str], T] = json.Decoder(kind, strict=False).decode
+    def __init__(self, kind: Any, upgrade: Callable[[Any], Any] | None = None) -> None:
+        """`upgrade` turns the JSON that release 0.1.0 stored into today's."""
+        self._decode: Callable[[str | bytes], T] = json.Decoder(kind, strict=False).decode
+        self._upgrade = upgrade
+
+    def load(self, text: str) -> T:
+        try:
+            return self._decode(text)
+        except ValidationError:
+            if self._upgrade is None:
+                raise
+            return self._decode(encode(self._upgrade(json.decode(text))))
 
     def dump(self, value: T) -> str:
         text = encode(value)
         return text.decode() if text.isascii() else dumps(json.decode(text), separators=(",", ":"))
 
 
+def _as_lists(kind: Any, named: list[dict[str, Any]]) -> list[list[Any]]:
+    return [to_builtins(kind(**each)) for each in named]
+
+
+def _with_attempts_as_lists(operation: dict[str, Any]) -> dict[str, Any]:
+    return operation | {"attempts": _as_lists(Attempt, operation.get("attempts", []))}
+
+
 PLAN: Format[Plan] = Format(Plan)
 PROGRESS: Format[Progress] = Format(Progress)
-OPERATION: Format[Operation] = Format(Operation)
-ENTRIES: Format[tuple[Entry, ...]] = Format(tuple[Entry, ...])
+OPERATION: Format[Operation] = Format(Operation, _with_attempts_as_lists)
+ENTRIES: Format[tuple[Entry, ...]] = Format(tuple[Entry, ...], partial(_as_lists, Entry))
 INTERNAL_MESSAGE: Format[InternalMessage] = Format(InternalMessage)
 LIFECYCLE_EVENT: Format[LifecycleEvent] = Format(LifecycleEvent)
 SUBSCRIPTION: Format[Subscription] = Format(Subscription)
