@@ -13,7 +13,7 @@ from celery import Celery
 
 from sagas.core import keys
 from sagas.core.cached import cached_property
-from sagas.core.decide import decide, held
+from sagas.core.decide import decide
 from sagas.core.errors import ConfigurationError, NotFound, Refused
 from sagas.core.events import ClaimRequested, Effects, Event, Offer
 from sagas.core.plan import Plan, Policy, action_of
@@ -22,13 +22,14 @@ from sagas.definition.blueprint import Blueprint
 from sagas.definition.celery_tasks import ExistingTask
 from sagas.definition.steps import Operation
 from sagas.runtime.broker import Broker
+from sagas.runtime.group_commit import GroupCommit
 from sagas.runtime.heartbeat import Heartbeat
 from sagas.runtime.logs import log_transitions
 from sagas.runtime.messages import Wakeup
 from sagas.runtime.settings import Project, Settings, read_settings
 from sagas.runtime.threads import PerProcess
 from sagas.store import schema
-from sagas.store.changes import Change
+from sagas.store.changes import Change, NewRun
 from sagas.store.database import Database, Execute
 from sagas.store.reads import Snapshot
 from sagas.store.records import PlanRecord
@@ -85,7 +86,8 @@ class Decision:
         self.run, effects = tried or self.tried(proposal)
         if self.proposals:
             effects = self.effects.then(effects)
-            effects.claims = tuple(each for each in effects.claims if held(self.run, each.token))
+            find = self.run.operations.__getitem__
+            effects.claims = tuple(e for e in effects.claims if find(e.operation).claim(e.token))
         self.effects = effects
         self.proposals.append(proposal)
 
@@ -105,6 +107,7 @@ class Engine:
         self.program: str | None = None  # how the command line was called, if it was
         self.broker = PerProcess(lambda: Broker(app))
         self.heartbeat = PerProcess(lambda: Heartbeat(self.store).start())  # only workers have one
+        self.shared_starts = PerProcess(lambda: GroupCommit(self._create_together))
         self._plans: dict[Blueprint, PlanRecord] = {}
         self._tasks: dict[Blueprint, dict[str, TaskInfo]] = {}
         self._deployed: dict[tuple[int, Blueprint], tuple[Plan, Plan]] = {}
@@ -310,6 +313,17 @@ class Engine:
         if (id(stored), saga) not in self._deployed:  # kept beside it, so its id is not reused
             self._deployed[id(stored), saga] = stored, stored.under(self.plan(saga).plan)
         return self._deployed[id(stored), saga][1]
+
+    def _create_together(
+        self, asked: list[tuple[PlanRecord, Sequence[NewRun]]]
+    ) -> list[dict[str, float]]:
+        written: dict[str, float] = {}
+        for plan in {plan.id: plan for plan, _ in asked}.values():
+            new = [each for own, some in asked if own.id == plan.id for each in some]
+            # In order of key, so that two statements that overlap cannot deadlock.
+            new.sort(key=lambda each: each.change.before.key)
+            written |= self.store.commits.create(plan, new, self.database.execute)
+        return [written] * len(asked)
 
     def _unchecked_store(self) -> Store:
         # Asked each time: a test runner moves the project to another database after start-up.

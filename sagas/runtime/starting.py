@@ -76,7 +76,7 @@ def start(
             batch = _Batch(engine, saga, plan, inputs, origin)
             if again or (several and not ours_to_undo):
                 batch.match_existing(execute, again)
-            batch.create(execute)
+            batch.create(unit, execute)
     unit.after_commit(batch.created)
     fresh = {each.after.key for each in batch.created}
     started = []
@@ -142,14 +142,14 @@ class _Batch:
                     self._check_same(self._inputs[key], run, f"run {run.id}")
                     self.ids[key] = run.id
 
-    def create(self, execute: Execute) -> None:
+    def create(self, unit: UnitOfWork, execute: Execute) -> None:
         offered: dict[str, Change] = {}
         written: dict[str, float] = {}
         # Decided list by list, since the server ends a transaction that stays quiet for a lease.
         for keys in self._unmatched():
             new = [self._new_run(self._inputs[key]) for key in keys]
             offered |= {each.change.before.key: each.change for each in new}
-            written |= self._store.commits.create(self._plan, new, execute)
+            written |= unit.create(self._plan, new, execute)
         self.ids |= {key: each.run.id for key, each in offered.items() if each.run.id in written}
         self.match_existing(execute)
         # A commit whose acknowledgement was lost shows up as a run that has our own id.

@@ -5,7 +5,10 @@ from contextlib import contextmanager
 
 from sagas.core.events import Event
 from sagas.runtime.engine import Committed, Engine, Proposal
+from sagas.store.changes import NewRun
 from sagas.store.database import Execute
+from sagas.store.reads import LONG
+from sagas.store.records import PlanRecord
 
 
 class UnitOfWork:
@@ -45,6 +48,12 @@ class UnitOfWork:
                 yield execute
         else:
             yield self.execute
+
+    def create(self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute) -> dict[str, float]:
+        """Single starts that commit by themselves share a statement with others at that moment."""
+        if execute is self.engine.database.execute and len(new[0].change.before.input) < LONG:
+            return self.engine.shared_starts()((plan, new))
+        return self.engine.store.commits.create(plan, new, execute)
 
     def after_commit(self, committed: Sequence[Committed]) -> None:
         self.engine.announce(committed)
