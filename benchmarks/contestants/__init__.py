@@ -1,5 +1,6 @@
 """Each is a program that reads its work from BENCH, and prints what it measured as JSON."""
 
+import asyncio
 import json
 import os
 import signal
@@ -51,9 +52,38 @@ def postgres_seconds():
     return total / 1e9
 
 
-def measure(run_all, run_one=None):
-    """`run_all` and `run_one` take keys, and return when those runs have ended."""
-    run_all(keys(min(WARM_UP, given.runs)))
+def p99(times):
+    return statistics.quantiles(times, n=100)[-1]
+
+
+async def call_each(call, keys):
+    """From so many callers at once."""
+
+    async def caller():
+        while keys:
+            await call(keys.pop())
+
+    await asyncio.gather(*(caller() for _ in range(option("callers", 256))))
+
+
+async def call_steadily(call, keys):
+    """At `given.rate`, however long the calls take. Returns each one's seconds from its turn."""
+
+    async def timed(key, due):
+        await call(key)
+        return time.monotonic() - due
+
+    calls, began = [], time.monotonic()
+    for number, key in enumerate(keys):
+        due = began + number / given.rate
+        await asyncio.sleep(due - time.monotonic())
+        calls.append(asyncio.create_task(timed(key, due)))
+    return await asyncio.gather(*calls)
+
+
+def measure(run_all, run_one=None, run_steadily=None):
+    """Each takes keys, and returns when those runs have ended; the last with their seconds."""
+    run_all(keys(min(option("warm_up", WARM_UP), given.runs)))
     database = postgres_seconds()
     cpu, began, times = cpu_seconds(), time.monotonic(), []
     if given.latency:
@@ -63,6 +93,8 @@ def measure(run_all, run_one=None):
             run_one(key)
             times.append(time.monotonic() - began)
         result = {"value": 1000 * statistics.median(times)}
+    elif option("rate"):
+        result = {"value": 1000 * p99(run_steadily(keys(given.runs)))}
     else:
         run_all(keys(given.runs))
         result = {"value": given.runs / (time.monotonic() - began)}

@@ -1,13 +1,16 @@
 """The saga, flow or participants for one kind of work."""
 
+import asyncio
+
 from celery import Celery
 from pydantic import BaseModel, create_model
 
 import sagas
-from benchmarks.contestants import given, option, step
+from benchmarks.contestants import IO_SECONDS, given, option, step
 
 app = Celery("bench", broker=given.broker)
 app.conf.update(saga_database_url=given.database, worker_send_task_events=option("events", False))
+app.conf.saga_async_concurrency = option("coroutines", 1)
 sagas.install(app)
 # The peers' steps run at least once, which is what `idempotent` allows here.
 OPTIONS = {"idempotent": option("idempotent", True)}
@@ -23,6 +26,11 @@ class Order(BaseModel):
 
 def act(key: str, text: str) -> str:
     step()
+    return text
+
+
+async def act_async(key: str, text: str) -> str:
+    await asyncio.sleep(IO_SECONDS)
     return text
 
 
@@ -65,7 +73,8 @@ def as_saga():
         elif given.work == "timer":
             options["delay"] = 86400
         unwinds = given.work == "unwinds"
-        added = saga.step(**options)(refuse if unwinds and number == STEPS - 1 else act)
+        handler = act_async if option("coroutines") else act
+        added = saga.step(**options)(refuse if unwinds and number == STEPS - 1 else handler)
         if unwinds:
             added.compensate(**OPTIONS)(act)
     return saga

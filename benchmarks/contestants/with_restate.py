@@ -11,23 +11,68 @@ import aiohttp
 import restate
 import uvloop
 
-from benchmarks.contestants import IO_SECONDS, given, measure, option, running
+from benchmarks.contestants import (
+    IO_SECONDS,
+    call_each,
+    call_steadily,
+    given,
+    measure,
+    option,
+    running,
+)
 
 order = restate.Workflow("order")
+
+
+service = restate.Service("service")
+account = restate.VirtualObject("account")
+AS_JSON = {"Content-Type": "application/json"}
+TEXT = "x" * option("bytes", 0)
 
 
 async def step():
     if given.work == "io":
         await asyncio.sleep(IO_SECONDS)
+    return TEXT
 
 
-@order.main()
-async def run(ctx: restate.WorkflowContext) -> None:
-    for number in range(4):
+async def refuse():
+    raise restate.TerminalError("refused")
+
+
+async def steps(ctx, count=4):
+    for number in range(count):
         await ctx.run_typed(f"step{number}", step)
 
 
-app = restate.app([order])
+@service.handler()
+async def act(ctx: restate.Context) -> None:
+    await steps(ctx, 1)
+
+
+@account.handler()
+async def locked(ctx: restate.ObjectContext) -> None:
+    """An object's handlers run one at a time for each key."""
+    await steps(ctx)
+
+
+@order.main()
+async def run(ctx: restate.WorkflowContext, text: str) -> None:
+    if given.work == "remote":
+        for _ in range(4):
+            await ctx.service_call(act, None)
+    elif given.work == "unwinds":
+        await steps(ctx, 3)
+        with suppress(restate.TerminalError):
+            await ctx.run_typed("refuse", refuse)
+        await steps(ctx, 3)
+    elif given.work == "each":
+        await restate.gather(*(ctx.run_typed(f"item{n}", step) for n in range(given.items)))
+    else:
+        await steps(ctx)
+
+
+app = restate.app([order, service, account])
 
 
 class Caller:
@@ -41,7 +86,7 @@ class Caller:
                 async with self.session.post(
                     f"http://127.0.0.1:{admin}/deployments",
                     json=body,
-                    headers={"Content-Type": "application/json"},
+                    headers=AS_JSON,
                 ) as response:
                     if response.ok:
                         return await asyncio.sleep(1)
@@ -49,18 +94,12 @@ class Caller:
         raise TimeoutError
 
     async def run_one(self, key):
-        async with self.session.post(
-            f"http://127.0.0.1:{given.ports[0]}/order/{key}/run"
-        ) as response:
+        paths = {"own_lock": f"account/{key}/locked", "one_lock": "account/1/locked"}
+        url = f"http://127.0.0.1:{given.ports[0]}/{paths.get(given.work, f'order/{key}/run')}"
+        body = {} if given.work in paths else {"data": f'"{TEXT}"', "headers": AS_JSON}
+        async with self.session.post(url, **body) as response:
             response.raise_for_status()
             await response.read()
-
-    async def run_all(self, keys):
-        async def client():
-            while keys:
-                await self.run_one(keys.pop())
-
-        await asyncio.gather(*(client() for _ in range(option("concurrency", 64))))
 
 
 if __name__ == "__main__":
@@ -106,7 +145,8 @@ if __name__ == "__main__":
         loop, caller = uvloop.new_event_loop(), Caller()
         loop.run_until_complete(caller.connect(admin, service))
         measure(
-            lambda keys: loop.run_until_complete(caller.run_all(keys)),
+            lambda keys: loop.run_until_complete(call_each(caller.run_one, keys)),
             lambda key: loop.run_until_complete(caller.run_one(key)),
+            lambda keys: loop.run_until_complete(call_steadily(caller.run_one, keys)),
         )
         loop.run_until_complete(caller.session.close())

@@ -1,7 +1,18 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import psycopg
 from sqlalchemy import text
 
-from benchmarks.contestants import celery_workers, given, measure, option, wait_until
+from benchmarks.contestants import (
+    call_each,
+    call_steadily,
+    celery_workers,
+    given,
+    measure,
+    option,
+    wait_until,
+)
 from benchmarks.contestants.saga_app import order
 from sagas.runtime import registry
 
@@ -28,9 +39,19 @@ def start_all(keys):
     if option("many"):
         for first in range(0, len(keys), PER_CALL):
             order.start_many({"key": key, **FIELDS} for key in keys[first : first + PER_CALL])
+    elif option("threads"):
+        with ThreadPoolExecutor(given.threads) as pool:
+            shares = (keys[first :: given.threads] for first in range(given.threads))
+            list(pool.map(start_each, shares))
+    elif option("callers"):
+        asyncio.run(call_each(lambda key: order.start_async({"key": key, **FIELDS}), keys))
     else:
-        for key in keys:
-            order.start({"key": key, **FIELDS})
+        start_each(keys)
+
+
+def start_each(keys):
+    for key in keys:
+        order.start({"key": key, **FIELDS})
 
 
 def wait_for_all():
@@ -47,6 +68,14 @@ def run_one(key):
     assert order.start({"key": key, **FIELDS}).wait().state == "completed"
 
 
+def run_steadily(keys):
+    async def run_one(key):
+        run = await order.start_async({"key": key, **FIELDS})
+        assert (await run.wait_async()).state == "completed"
+
+    return asyncio.run(call_steadily(run_one, keys))
+
+
 def workers():
     return celery_workers(APP)
 
@@ -54,4 +83,4 @@ def workers():
 if __name__ == "__main__":
     engine.migrate()
     with workers():
-        measure(run_all, run_one)
+        measure(run_all, run_one, run_steadily)
