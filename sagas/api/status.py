@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, TypeVar, overload
 
 from msgspec.structs import replace
-from pydantic_core import to_jsonable_python
 
 from sagas.api.operation_status import OperationStatus, OperationStatuses, moment
 from sagas.core import keys
@@ -25,6 +24,7 @@ from sagas.definition import data as untyped
 from sagas.definition.arguments import event_of
 from sagas.definition.context import Event
 from sagas.definition.outcomes import Done, NotAResult, Returned
+from sagas.definition.public import public, strict_json
 from sagas.definition.secrets import masked
 from sagas.definition.steps import EachStep, Step
 from sagas.runtime import stalls
@@ -313,35 +313,53 @@ class Status:
         return found
 
     def to_dict(self) -> dict[str, Any]:
-        """For a status page: plain JSON, with secrets masked."""
-        payloads, failure, output = self.payloads(), self._failure, self._output_name
-        shown = ("state", "attempts", "reason", "code", "until", "round", "rounds", "fallback_for")
-        steps = {
-            name: {field: getattr(step, field) for field in shown}
-            | {"progress": step.progress and step.progress._asdict()}
-            | {"data": payloads.get("accepted", {}).get(name)}
-            for name, step in self.steps.items()
-        }
+        """For a status page: strict JSON, with secrets masked and excluded fields left out."""
+        failure, output = self._failure, self._output_name
+        results = {name: self._public(name, each) for name, each in self._stored_results.items()}
         own = ("id", "saga", "key", "state", "created_at", "updated_at", "deadline", "priority")
         found = {name: getattr(self, name) for name in (*own, "finished_early", "awaits")} | {
-            "input": payloads["input"],
-            "output": output and masked(stored_result(self._run, output) or "null"),
-            "results": payloads["results"],
+            "input": self._public_input(),
+            "output": output and self._public(output, stored_result(self._run, output) or "null"),
+            "results": results,
             "failure": failure and vars(failure) | {"data": masked(self._failure_data or "null")},
-            "steps": steps,
+            "steps": {name: self._step_dict(step) for name, step in self.steps.items()},
         }
-        return dict(to_jsonable_python(found, inf_nan_mode="strings"))
+        return dict(strict_json(found))
+
+    def _step_dict(self, step: OperationStatus) -> dict[str, Any]:
+        shown = ("state", "attempts", "reason", "code", "until", "round", "rounds", "fallback_for")
+        operation = self._run.operations.get(step.name)
+        return {field: getattr(step, field) for field in shown} | {
+            "progress": step.progress and step.progress._asdict(),
+            "data": masked(operation.data) if operation and operation.data else None,
+            "items": [{"name": each.name} | self._step_dict(each) for each in step.items],
+        }
+
+    def _public_input(self) -> Any:
+        saga, stored = self._engine.sagas.get(self.saga), self._snapshot.input
+        if self.pruned or saga is None:
+            return self.input
+        codec, keyring = saga.input.codec, self._engine.settings.storage.keyring
+        return public(stored, lambda: codec.decode(stored, keyring), [codec])
+
+    def _public(self, name: str, stored: str) -> Any:
+        saga = self._engine.sagas.get(self.saga)
+        codecs = (each for step in saga.steps.values() for each in step.codecs) if saga else ()
+        return public(stored, lambda: self._typed(name, stored), codecs)
 
     def _basis(self) -> Basis:
         snapshot = self._snapshot
         return Basis(self._engine, self._run, snapshot.input, snapshot.now, self._unit().search)
 
     def _restored(self, name: str, stored: str) -> Any:
+        return _or_masked(lambda: self._typed(name, stored), stored)
+
+    def _typed(self, name: str, stored: str) -> Any:
         known, saga = self._engine.names(self._run, name)[1], self._engine.sagas.get(self.saga)
         if saga is None or step_of(known) not in saga.steps:
             return masked(stored)  # without its type, as plain JSON
         emits, keyring = self._run.operations[name].emits, self._engine.settings.storage.keyring
-        return _or_masked(lambda: saga.restore(known, stored, emits, keyring), stored)
+        return saga.restore(known, stored, emits, keyring)
 
     @property
     def _failure(self) -> Failure | None:

@@ -369,7 +369,7 @@ def stated(outcome: object, done: Callable[[object], Answer], storage: ValueSett
 def _data_of(said: object, storage: ValueSettings, secrets: list[Any]) -> str | None:
     """Adds the secrets in a rejection's data to `secrets`, and masks those that it only spells."""
     if isinstance(said, Again):
-        return untyped.encode(said.carry, storage, "the carry of Again")
+        return untyped.encode(said.carry, storage, "the carry of Again", private=True)
     if isinstance(said, Accepted):
         return untyped.encode(said.data, storage, "the data of Accepted")
     if not isinstance(said, Rejected):
