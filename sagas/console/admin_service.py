@@ -28,7 +28,7 @@ from sagas.runtime.coordinator import STALE_SWEEPS
 from sagas.runtime.engine import Decision, Proposal
 from sagas.runtime.framework import framework_of
 from sagas.store.database import Execute, storable
-from sagas.store.queries import MAX_GROUPS, Filter, Group
+from sagas.store.queries import MAX_GROUPS, Filter, Group, keys_typed_as
 from sagas.store.work import Backlog
 
 Verb = Literal["retry", "cancel", "finish", "wake"]
@@ -85,14 +85,15 @@ class AdminService:
 
     def with_key(self, key: str, saga: str | None = None) -> dict[str, str]:
         """The saga of each run that is the newest of its saga with this key, by the run's id."""
-        listed = self.engine.store.queries.runs(self.execute, Filter(key=key, saga=saga), 100)
+        where = Filter(typed_key=key, saga=saga)
+        listed = self.engine.store.queries.runs(self.execute, where, 100)
         # Pruned runs are not listed, and one of them may be the run that is meant.
         names = [saga] if saga else {*self.engine.sagas, *(each.saga for each in listed)}
-        find = self.engine.store.reads.find
+        find, keys = self.engine.store.reads.find, keys_typed_as(storable(key))
         return {
             each.id: name
             for name in sorted(names)
-            for each in find(storable(name), [storable(key)], self.execute).values()
+            for each in find(storable(name), keys, self.execute).values()
         }
 
     def with_labels(self, where: Filter, given: Iterable[str]) -> Filter:

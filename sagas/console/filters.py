@@ -12,12 +12,11 @@ from sagas.store.queries import Filter
 
 _PARSERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("saga", "step", "search", "waiting_for"), str.strip),
-    "key": str,  # whose spaces count
     **dict.fromkeys(("older_than", "newer_than"), parsing.duration),
     **dict.fromkeys(("since", "until"), parsing.moment),
     "cause": parsing.cause,
 }
-NAMES = ("state", *_PARSERS, "label")
+NAMES = ("state", "key", *_PARSERS, "label")
 SEARCH_HELP = (
     "Search finds a whole run id, or the beginning of a key or of a part of one. Case matters."
 )
@@ -76,5 +75,7 @@ def _add(service: AdminService, where: Filter, name: str, values: list[str]) -> 
         return service.with_labels(where, values)
     if name == "state":
         return replace(where, states=states(values))
+    if name == "key":
+        return replace(where, typed_key=values[0])  # whose spaces count
     chosen: dict[str, Any] = {name: _PARSERS[name](values[0])}
     return replace(where, **chosen)

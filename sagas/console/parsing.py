@@ -8,6 +8,7 @@ from typing import Any
 
 from sagas.core.errors import InvalidInput
 from sagas.definition.json_numbers import json_float
+from sagas.definition.labels import wanted_text
 from sagas.definition.limits import MAX_DEPTH
 from sagas.store.queries import Cause
 
@@ -54,10 +55,10 @@ def moment(text: str) -> datetime:
 
 
 def label(text: str) -> tuple[str, str]:
-    name, _, value = text.partition("=")
-    if not (name.strip() and value.strip()):
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals):
         raise InvalidInput(f"{text[:40]!r} is not a label with its value, such as customer_id=7")
-    return name.strip(), value
+    return name.strip(), wanted_text(name.strip()[:40], value)
 
 
 def cause(text: str) -> Cause:

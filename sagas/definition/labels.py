@@ -67,7 +67,7 @@ class Labels:
                 f"{self._saga} has no label {name!r}; see labels=. "
                 + suggestion(name, [*known, *FILTERS])
             )
-        return tuple((known[name], text_of(name, value)) for name, value in given.items())
+        return tuple((known[name], wanted_text(name, value)) for name, value in given.items())
 
     def _check_field(self, option: str, name: str, kind: Any) -> None:
         where, input = f"{self._saga}: {option} names {name!r}", self._input
@@ -92,6 +92,13 @@ def text_of(name: str, value: object) -> str:
         text = text.lower()
     if len(text.encode(errors="replace")) > MAX_KEY_BYTES:
         raise InvalidInput(f"the label {name} is longer than the limit of {MAX_KEY_BYTES} bytes")
+    return text
+
+
+def wanted_text(name: str, value: object) -> str:
+    """What to look for. Blank text is never stored, so it would match nothing in silence."""
+    if not (text := text_of(name, value)).strip():
+        raise InvalidInput(f"the label {name} must not be empty")
     return text
 
 

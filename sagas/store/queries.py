@@ -38,7 +38,8 @@ class Filter:
     states: tuple[State, ...] = ()
     saga: str | None = None
     step: str | None = None  # also its compensation
-    key: str | None = None
+    key: str | None = None  # as it is stored
+    typed_key: str | None = None  # that, or all the parts of a composite key
     search: str | None = None  # a run's id, or the beginning of its key or of a part of that
     older_than: float | None = None  # seconds since it started
     newer_than: float | None = None
@@ -118,7 +119,8 @@ class Queries:
             ended = select(last.created_at).where(last.id == storable(before)).scalar_subquery()
             query = query.where(started <= ended, or_(started < ended, _row.id < storable(before)))
         # An index has the runs of one state in order, so each state gives a page of its own.
-        is_narrow = started is not _row.created_at or where.key or where.search or where.waiting_for
+        narrowing = (where.key, where.typed_key, where.search, where.waiting_for)
+        is_narrow = started is not _row.created_at or any(narrowing)
         states = (
             [where.states]
             if is_narrow
@@ -220,8 +222,11 @@ class Queries:
             yield _row.saga == storable(where.saga)
         if where.key is not None:
             yield _row.key == storable(where.key)
-        if where.step:
-            yield or_(*(_like(_row.steps, "%", f",{where.step}{end}") for end in ",."))
+        if where.typed_key is not None:
+            yield or_(*(_row.key == storable(each) for each in keys_typed_as(where.typed_key)))
+        if where.step:  # not LIKE, which ignores case on SQLite
+            names = (storable(f",{where.step}{end}") for end in ",.")
+            yield or_(*(self._dialect.position(_row.steps, each) > 0 for each in names))
         if where.cause:
             yield _row.steps == storable(f",{','.join(where.cause.steps)},")
             yield _row.error == storable(where.cause.error)
@@ -251,11 +256,22 @@ def _count(execute: Execute, rows: Any) -> int:
     return int(execute(select(func.count()).select_from(rows.subquery()), {})[0][0])
 
 
+def keys_typed_as(text: str) -> list[str]:
+    return sorted({text, *_composite_keys(text)})
+
+
 def _beginnings(text: str) -> list[str]:
+    return sorted({text, *(each.removesuffix('"]') for each in _composite_keys(text))})
+
+
+def _composite_keys(text: str) -> set[str]:
     """The parts of a key may be typed one after another, as in `acme/17` or `acme, 17`."""
-    splits = (re.split(between, text.strip()) for between in (r"\s*[,/:]\s*", r"\s*,\s*", r"\s+"))
-    as_parts = {json.dumps(each, ensure_ascii=False)[:-2] for each in splits if len(each) > 1}
-    return sorted({text, *as_parts})
+    splits = (
+        re.split(between, text.strip(), maxsplit=most)
+        for between in (r"\s*[,/:]\s*", r"\s*,\s*", r"\s+")
+        for most in (0, 1)  # the second part may hold a separator, as in `acme/INV/7`
+    )
+    return {json.dumps(each, ensure_ascii=False) for each in splits if len(each) > 1}
 
 
 def _found_by(text: str, most: int | None = None) -> Any:
@@ -290,11 +306,6 @@ def _part_begins(text: str) -> tuple[Any, ...]:
 def _begins(column: Any, text: str) -> Any:
     """As a range, since LIKE ignores case on SQLite."""
     return and_(column >= storable(text), column < storable(text) + "\U0010ffff")
-
-
-def _like(column: Any, before: str, text: str) -> Any:
-    escaped = storable(text).replace("/", "//").replace("%", "/%").replace("_", "/_")
-    return column.like(f"{before}{escaped}%", escape="/")
 
 
 def _summary(row: Sequence[Any]) -> Summary:

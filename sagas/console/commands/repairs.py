@@ -19,6 +19,7 @@ from sagas.console.commands.shared import (
     json_option,
     open_service,
     reason_option,
+    saga_option,
 )
 from sagas.console.views import Changed
 from sagas.core.errors import InvalidInput
@@ -98,6 +99,7 @@ wake = _one_or_many("wake")
 @click.argument("run")
 @click.argument("operation")
 @click.argument("outcome", type=click.Choice(OUTCOMES))
+@saga_option
 @click.option(
     "--result",
     metavar="JSON",
@@ -118,6 +120,7 @@ def resolve(
     run: str,
     operation: str,
     outcome: str,
+    saga: str | None,
     result: str | None,
     after: float | None,
     new_key: bool,
@@ -130,7 +133,7 @@ def resolve(
         open_service(by),
         None if result is None else parsing.json_value(result, "--result"),
     )
-    found = service.find(run)
+    found = service.find(run, saga)
     try:
         changed = service.resolve(
             found, operation, outcome, reason, value, new_key, attempt, after=after or 0
@@ -144,12 +147,13 @@ def resolve(
 @click.argument("run")
 @click.argument("name")
 @click.argument("value", metavar="[JSON]", default="null")
+@saga_option
 @by_option
 @json_option
-def signal(run: str, name: str, value: str, by: str | None) -> None:
+def signal(run: str, name: str, value: str, saga: str | None, by: str | None) -> None:
     """Send a run a signal, now or before it waits for it."""
     service = open_service(by)
-    changed = service.signal(service.find(run), name, parsing.json_value(value, "the value"))
+    changed = service.signal(service.find(run, saga), name, parsing.json_value(value, "the value"))
     if not changed.changed:
         raise failure(f"nothing was sent: the run has already had {name}")
     _report(service, "Sent", changed)

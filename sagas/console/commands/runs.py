@@ -16,6 +16,7 @@ from sagas.console.commands.shared import (
     json_option,
     open_service,
     read_source,
+    saga_option,
     wants_json,
 )
 from sagas.console.paging import Window
@@ -88,7 +89,7 @@ def list_runs(where: Filter, group: bool, limit: int, before: str | None) -> Non
 
 @click.command()
 @click.argument("run")
-@click.option("--saga", type=NOT_BLANK, help="Whose run, where several sagas have this key.")
+@saga_option
 @click.option(
     "--payloads", is_flag=True, help="Also print input, results and errors, secrets masked."
 )

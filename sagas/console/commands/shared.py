@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import click
 from celery.app.utils import find_app
-from pydantic_core import to_jsonable_python
 from sqlalchemy.exc import DBAPIError
 
 from sagas.console import filters, parsing, render
@@ -18,6 +17,7 @@ from sagas.console.admin_service import AdminService
 from sagas.core.errors import InvalidInput, SagaError
 from sagas.core.state import State
 from sagas.definition.limits import check_size
+from sagas.definition.public import strict_json
 from sagas.runtime import registry
 from sagas.store.queries import Filter
 
@@ -90,6 +90,9 @@ def _remember_json(ctx: click.Context, _: object, value: bool) -> None:
 json_option = click.option(
     "--json", is_flag=True, expose_value=False, callback=_remember_json, help="Print JSON."
 )
+saga_option = click.option(
+    "--saga", type=NOT_BLANK, help="Whose run, where several sagas have this key."
+)
 by_option = click.option("--by", help="Who; by default this account. Kept in the run's history.")
 reason_option = click.option("--reason", default="", help="Why; kept in the run's history.")
 dry_run_option = click.option(
@@ -103,7 +106,7 @@ def wants_json() -> bool:
 
 def answer(data: object, text: str | Callable[[], object]) -> None:
     if wants_json():
-        click.echo(json.dumps(to_jsonable_python(data, inf_nan_mode="strings"), indent=2))
+        click.echo(json.dumps(strict_json(data), indent=2))
     elif callable(text):
         text()
     else:
@@ -138,7 +141,9 @@ def filtered(command: F) -> F:
     @click.option(
         "--search", type=NOT_BLANK, help="Only runs whose key, or a part of it, begins so."
     )
-    @click.option("--key", type=NOT_BLANK, help="Only runs with this key.")
+    @click.option(
+        "--key", type=NOT_BLANK, help="Only runs with this whole key, such as o-1 or acme/o-1."
+    )
     @click.option(
         "--label", "labels", multiple=True, metavar="NAME=VALUE", help="Only runs with this label."
     )
@@ -154,9 +159,11 @@ def filtered(command: F) -> F:
         help="Only runs that have this task ready, such as a paused one.",
     )
     @wraps(command)
-    def with_filter(states: tuple[str, ...], labels: tuple[str, ...], **options: Any) -> Any:
-        names = (name for name in filters.NAMES if name not in ("state", "label"))
-        where = Filter(states=tuple(map(State, states)), **{n: options.pop(n) for n in names})
+    def with_filter(
+        states: tuple[str, ...], key: str | None, labels: tuple[str, ...], **options: Any
+    ) -> Any:
+        chosen = {n: options.pop(n) for n in filters.NAMES if n not in ("state", "key", "label")}
+        where = Filter(states=tuple(map(State, states)), typed_key=key, **chosen)
         return command(
             where=open_service().with_labels(where, labels) if labels else where, **options
         )

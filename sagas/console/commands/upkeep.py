@@ -12,6 +12,7 @@ from sagas.console.commands.shared import (
     json_option,
     open_service,
     reason_option,
+    saga_option,
 )
 from sagas.runtime import retention
 
@@ -68,13 +69,14 @@ def prune(older_than: float | None, dry_run: bool) -> None:
 
 @click.command()
 @click.argument("run")
+@saga_option
 @reason_option
 @by_option
 @json_option
-def erase(run: str, reason: str, by: str | None) -> None:
+def erase(run: str, saga: str | None, reason: str, by: str | None) -> None:
     """Delete one finished run's input, results and history, for good."""
     service = open_service(by)
-    found = service.find(run)
+    found = service.find(run, saga)
     found.erase(reason, service.by)
     answer({"id": found.id}, f"Erased run {found.id}. Its key stays taken.")
 

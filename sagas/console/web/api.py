@@ -18,7 +18,6 @@ from sagas.console.web.request_context import RequestContext
 from sagas.core.errors import Conflict, InvalidInput
 from sagas.core.state import DEFAULT_PRIORITY, State
 from sagas.definition.codec import Codec
-from sagas.definition.names import suggestion
 from sagas.store.queries import Group
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -106,6 +105,7 @@ class Endpoint:
         return get_type_hints(self.function)
 
     def __call__(self, context: RequestContext, **arguments: Any) -> Response:
+        context.check_query(self.query)
         if model := self.hints.get("body"):
             try:
                 data = parsing.json_value(context.request.get_data() or "{}", "the body")
@@ -173,8 +173,6 @@ def _repair_endpoint(verb: Verb, about: str) -> None:
 def _bulk_endpoints(verb: Verb) -> None:
     def preview(context: RequestContext) -> bulk.Preview:
         context.check_may_repair()
-        for name in context.request.args.keys() - filters.NAMES:  # a typo would match every run
-            raise InvalidInput(f"{name[:40]!r} is not a filter. {suggestion(name, filters.NAMES)}")
         return bulk.preview_matching(context.service(), verb, context.filter())
 
     def repair(context: RequestContext, body: BulkRepair) -> list[Changed]:
