@@ -9,9 +9,13 @@ from tests.support.servers import Postgres, Redis
 PARTS = (
     speed.throughput,
     speed.latency,
+    speed.half_load,
     speed.waiting_steps,
     speed.queue_per_step,
     speed.features,
+    speed.interfaces,
+    speed.many_workers,
+    speed.storage,
     speed.growth,
     speed.scale,
     speed.processes,

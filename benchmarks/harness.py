@@ -46,7 +46,7 @@ class Bench:
         for _ in range(ROUNDS):
             for name, (program, options) in contestants.items():
                 results[name].append(self.once(program, **options))
-        print(f"\n| {title} | {unit} | Range | CPU ms | Of it PostgreSQL |\n|---|---|---|---|---|")
+        header(title, unit, "Range", "CPU ms", "Of it PostgreSQL")
         for name, rounds in results.items():
             value, cpu, database = (
                 statistics.median(each[part] for each in rounds)
@@ -55,8 +55,19 @@ class Bench:
             spread = " to ".join(
                 figure(end(each["value"] for each in rounds)) for end in (min, max)
             )
-            cells = (name, figure(value), spread, figure(cpu), figure(database) if database else "")
-            print(f"| {' | '.join(cells)} |", flush=True)
+            row(name, value, spread, cpu, database or "")
+        return {
+            name: statistics.median(each["value"] for each in results[name]) for name in results
+        }
+
+
+def header(*titles):
+    print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+
+
+def row(*cells):
+    texts = (each if isinstance(each, str) else figure(each) for each in cells)
+    print(f"| {' | '.join(texts)} |", flush=True)
 
 
 def figure(value):

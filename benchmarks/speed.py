@@ -6,7 +6,7 @@ import sys
 import timeit
 from tempfile import TemporaryDirectory
 
-from benchmarks.harness import ROUNDS, figure
+from benchmarks.harness import ROUNDS, figure, header, row
 from tests.support.cluster import ROOT, clean_environment
 
 SOLO = {"pool": "solo", "workers": 2}
@@ -20,19 +20,24 @@ def dbos(**options):
     return "with_dbos", options
 
 
+def restate(**options):
+    return "with_restate", options
+
+
 def throughput(bench):
     bench.compare(
         "Four empty steps",
         "Runs/s",
         {
-            "`start_many`, two solo workers": ours(runs=8000, many=True, **SOLO),
             "`start_many`, prefork": ours(runs=8000, many=True),
+            "`start()` from 256 threads, prefork": ours(runs=8000, threads=256),
+            "`start_async()` from 256 coroutines, prefork": ours(runs=8000, callers=256),
             "`start()`, prefork": ours(runs=5000),
             "`start()`, not idempotent, two workers of 16 threads": ours(
                 runs=3000, idempotent=False, pool="threads", concurrency=16, workers=2
             ),
             "`start()`, not idempotent, prefork": ours(runs=1500, idempotent=False),
-            "Restate": ("with_restate", {"runs": 8000, "concurrency": 256}),
+            "Restate": restate(runs=8000),
             "Celery chain": ("celery_chain", {"runs": 1500, **SOLO}),
             "DBOS, queue": dbos(runs=1200, concurrency=16, processes=2),
             "DBOS, in process": dbos(runs=1200, direct=True, concurrency=4),
@@ -48,23 +53,34 @@ def latency(bench):
         {
             "celery-sagas, solo": ours(pool="solo", **idle),
             "celery-sagas, prefork": ours(**idle),
-            "Restate": ("with_restate", idle),
+            "Restate": restate(**idle),
             "Celery chain": ("celery_chain", idle | {"pool": "solo"}),
             "DBOS, in process": dbos(direct=True, **idle),
         },
     )
 
 
-def waiting_steps(bench):
+def half_load(bench):
+    rate = bench.once("with_restate", runs=8000)["value"] / 2
+    steady = {"rate": rate, "runs": round(8 * rate)}
     bench.compare(
-        "Four steps of 50 ms, 200 in flight",
+        f"{rate:.0f} runs a second, half of Restate's top rate",
+        "p99 ms",
+        {"celery-sagas, prefork": ours(**steady), "Restate": restate(**steady)},
+    )
+
+
+def waiting_steps(bench):
+    waits = {"work": "io", "many": True, "idempotent": False, "runs": 6000, "warm_up": 1000}
+    bench.compare(
+        "Four steps of 50 ms, not idempotent",
         "Runs/s",
         {
-            "celery-sagas, two workers of 100 threads": ours(
-                work="io", runs=2000, pool="threads", concurrency=100, workers=2
-            ),
-            "celery-sagas, one of 200": ours(work="io", runs=2000, pool="threads", concurrency=200),
-            "DBOS, queue": dbos(work="io", runs=1500, concurrency=100, processes=2),
+            "`async def`, prefork, 400 in each process": ours(coroutines=400, **waits),
+            "Two gevent workers of 300": ours(pool="gevent", concurrency=300, workers=2, **waits),
+            "Two workers of 150 threads": ours(pool="threads", concurrency=150, workers=2, **waits),
+            "Restate, 1,000 callers": restate(work="io", runs=6000, callers=1000),
+            "DBOS, queue, 200 in flight": dbos(work="io", runs=1000, concurrency=100, processes=2),
         },
     )
 
@@ -101,21 +117,51 @@ def features(bench):
             "behind PgBouncer": ours(runs=1000, pgbouncer=True),
             "SQLite": ours(runs=1000, sqlite=True),
             "100 KB of input, and from each step": ours(runs=300, bytes=100_000),
+            "a fan-out of 100 items": ours(runs=150, work="each", items=100, warm_up=5),
+            "Restate: completes": restate(runs=3000),
+            "Restate: unwinds": restate(runs=2000, work="unwinds"),
+            "Restate: an object of its own": restate(runs=3000, work="own_lock"),
+            "Restate: one object": restate(runs=300, work="one_lock"),
+            "Restate: calls to a service": restate(runs=1000, work="remote"),
+            "Restate: 100 KB": restate(runs=300, bytes=100_000, callers=32),
+            "Restate: a fan-out": restate(runs=50, work="each", items=100, warm_up=5),
         },
     )
 
 
+def interfaces(bench):
+    sizes = [
+        bench.once("each_interface", labels=["account"], bytes=size) for size in (200, 300_000)
+    ]
+    header("Ms with an input of 200 bytes / 300 KB", *sizes[0]["Python"])
+    for name, verbs in sizes[0].items():
+        row(name, *(" / ".join(figure(each[name][verb]) for each in sizes) for verb in verbs))
+
+
+def many_workers(bench):
+    header("Processes", "Runs/s", "Statements per run", "Waiting for a lock", "PostgreSQL CPU ms")
+    for idempotent, runs in ((True, 15_000), (False, 4000)):
+        for count in (1, 4, 16, 64):
+            options = {"concurrency": count, "idempotent": idempotent, "runs": runs, "many": True}
+            found = bench.once("many_workers", **options)
+            cells = (found[name] for name in ("value", "statements", "waiting", "database"))
+            row(f"{count}, {'' if idempotent else 'not '}idempotent", *cells)
+
+
+def storage(bench):
+    found = bench.once("stored_size", runs=10_000)
+    print(f"\nA finished run keeps {found['value']:,.0f} bytes; its row has {found['row']:,.0f}")
+
+
 def growth(bench):
-    print("\n| One run | Seconds | Log written, MB | Rows stored, MB |\n|---|---|---|---|")
+    header("One run", "Seconds", "Log written, MB", "Rows stored, MB")
     for size, option in ((100, "steps"), (1000, "steps"), (1000, "items"), (10_000, "items")):
         work = "each" if option == "items" else "empty"
         rounds = [bench.once("one_long_run", work=work, **{option: size}) for _ in range(ROUNDS)]
         took, log, rows = (
             statistics.median(each[name] for each in rounds) for name in ("value", "log", "rows")
         )
-        print(
-            f"| {size:,} {option} | {took:.2f} | {log / 1e6:.2f} | {rows / 1e6:.3f} |", flush=True
-        )
+        row(f"{size:,} {option}", took, log / 1e6, rows / 1e6)
 
 
 def scale(bench):

@@ -4,7 +4,7 @@ from benchmarks.contestants import given, measure, with_sagas
 from benchmarks.contestants.saga_app import app, order
 
 
-def django_request():
+def django_transaction():
     import django
     from django.conf import settings
     from django.db import transaction
@@ -17,7 +17,11 @@ def django_request():
         DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **database}},
     )
     django.setup()
-    return transaction.atomic()(order.start)
+    return transaction.atomic()
+
+
+def django_request():
+    return django_transaction()(order.start)
 
 
 def flask_request():
@@ -45,7 +49,8 @@ def run_all(keys):
     with_sagas.wait_for_all()
 
 
-with_sagas.engine.migrate()
-request = {"django": django_request, "flask": flask_request}[given.framework]()
-with with_sagas.workers():
-    measure(run_all)
+if __name__ == "__main__":
+    with_sagas.engine.migrate()
+    request = {"django": django_request, "flask": flask_request}[given.framework]()
+    with with_sagas.workers():
+        measure(run_all)

@@ -56,7 +56,8 @@ def as_flow():
 
 def as_saga():
     locks = {"own_lock": ["order:{key}"], "one_lock": ["account:{account}"]}.get(given.work, [])
-    saga = sagas.Saga("order", input=Order, key="key", locks=locks, fair_by=option("fair_by"))
+    more = {"locks": locks, "fair_by": option("fair_by"), "labels": option("labels", ())}
+    saga = sagas.Saga("order", input=Order, key="key", **more)
     if given.work == "each":
         saga.step(name="item", each={"item": "items"}, **OPTIONS)(lambda key, item: item)
         return saga

@@ -144,7 +144,7 @@ class Executor:
                 jobs = self.advance(answered)
         finally:
             clear_timer(self)
-            self._running.cancel()
+            self._running.close()
             committer.postpone(self._take_all())
             self._journal.close(committer.close())
             self._engine.heartbeat().stop_working(self)

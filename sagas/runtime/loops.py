@@ -23,7 +23,7 @@ from sagas.definition.frames import callers, package_of
 from sagas.definition.outcomes import Interrupted
 from sagas.runtime.logs import logger
 
-__all__ = ["contained", "finish", "thread_loop"]
+__all__ = ["Scope", "finish", "thread_loop"]
 
 T = TypeVar("T")
 
@@ -42,18 +42,10 @@ _LEFT_RUNNING = "while other tasks of the handler were running"
 _CANCELLED = "after the handler had cancelled work that was under way"
 _RESENT = "after aiohttp had sent a request twice"
 
-_scope: ContextVar["_Scope | None"] = ContextVar("sagas_scope", default=None)
+_scope: ContextVar["Scope | None"] = ContextVar("sagas_scope", default=None)
 _in_clients_timer = ContextVar("sagas_in_clients_timer", default=False)
 _local = threading.local()
 os.register_at_fork(after_in_child=lambda: vars(_local).clear())
-
-
-async def contained(awaitable: Awaitable[T]) -> T:
-    """Awaits a handler on `thread_loop()`, and ends what it leaves, also when this is cancelled.
-
-    Raises `Interrupted`, with what the handler said, if some of its work has no known outcome.
-    """
-    return await _Scope().run(awaitable)
 
 
 def thread_loop() -> asyncio.AbstractEventLoop:
@@ -64,8 +56,8 @@ def thread_loop() -> asyncio.AbstractEventLoop:
 
 
 def finish(awaitable: Awaitable[T]) -> T:
-    """As `contained`, for blocking code."""
-    loop, scope = cast(_Loop, thread_loop()), _Scope()
+    """`Scope.run` on this thread's loop, for blocking code."""
+    loop, scope = cast(_Loop, thread_loop()), Scope()
     if loop.is_running():
         raise RuntimeError("an async handler cannot be run from inside another")
     loop.unclean = True  # a time limit may also strike while it is being cleaned
@@ -85,24 +77,33 @@ def finish(awaitable: Awaitable[T]) -> T:
         loop.unclean = False
 
 
-class _Scope:
+class Scope:
     """What one handler has started and not yet finished."""
 
     def __init__(self) -> None:
         self.tasks: set[asyncio.Task[Any]] = set()
-        self.timers: WeakSet[asyncio.TimerHandle] = WeakSet()
+        self.timers: WeakSet[asyncio.TimerHandle] | None = None  # most handlers set none
         self.jobs: set[Future[Any]] = set()
         self.doubt = ""  # why its word that nothing happened cannot be taken
         self.ended = False
 
     async def run(self, awaitable: Awaitable[T]) -> T:
-        handler = _with(_scope, self).run(asyncio.create_task, self._handle(awaitable))
-        self.tasks.add(handler)  # on any loop
-        handler.add_done_callback(_retrieve)
+        """Awaits a handler, and ends what it leaves, also when this is cancelled."""
+        handler = self.begin(asyncio.get_running_loop(), awaitable)
         try:
             await asyncio.wait([handler])
         finally:
             await self.end()
+        return self.result(handler)
+
+    def begin(self, loop: asyncio.AbstractEventLoop, awaitable: Awaitable[T]) -> asyncio.Task[T]:
+        handler = _with(_scope, self).run(loop.create_task, self._handle(awaitable))
+        self.tasks.add(handler)  # on any loop
+        handler.add_done_callback(_retrieve)
+        return handler
+
+    def result(self, handler: asyncio.Task[T]) -> T:
+        """Raises `Interrupted`, with what it said, if some of its work has no known outcome."""
         if not self.doubt:
             return handler.result()
         try:
@@ -137,6 +138,11 @@ class _Scope:
 
     def note(self, doubt: str) -> None:
         self.doubt = self.doubt or doubt
+
+    def end_if_empty(self) -> bool:
+        self._stop_timers_and_note_leftovers()
+        self.ended = not (self.jobs or self.tasks)
+        return self.ended
 
     async def end(self) -> None:
         """Returns once nothing is left, and only then gives way to being cancelled."""
@@ -211,6 +217,7 @@ class _Loop(asyncio.SelectorEventLoop):
             options["context"] = _with(_in_clients_timer, True, options.get("context"))
         timer = super().call_at(*args, **options)
         if caller != "asyncio" and caller not in CLIENTS:
+            scope.timers = scope.timers or WeakSet()
             scope.timers.add(timer)
         return timer
 
@@ -240,7 +247,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return asyncio.wrap_future(job, loop=self)
 
 
-def _current_scope() -> _Scope | None:
+def _current_scope() -> Scope | None:
     """The callbacks of a kept connection still carry the scope of the handler that opened it."""
     scope = _scope.get()
     return None if scope is None or scope.ended else scope

@@ -249,10 +249,10 @@ def test_one_handlers_end_does_not_touch_anothers_work():
         return "left"
 
     async def both():
-        other = asyncio.create_task(loops.contained(patient()))
+        other = asyncio.create_task(loops.Scope().run(patient()))
         try:
             with pytest.raises(Interrupted) as caught:
-                await loops.contained(hasty())
+                await loops.Scope().run(hasty())
             assert (caught.value.said, kept[0].cancelled(), other.done()) == ("left", True, False)
         finally:
             go.set()
@@ -269,7 +269,7 @@ def test_a_contained_handler_that_is_cancelled_ends_its_work_first():
         done.append(go.wait())
 
     async def cancelling():
-        task = asyncio.create_task(loops.contained(asyncio.to_thread(take_money)))
+        task = asyncio.create_task(loops.Scope().run(asyncio.to_thread(take_money)))
         await until(entered.is_set)
         for _ in range(3):
             task.cancel()

@@ -94,7 +94,6 @@ class Turn:
         self._excluded = self._host.rate_limited - {task.name}
 
     def take(self) -> str:
-        taken_elsewhere = False
         self._process.turns.add(self)
         self._process.invited.discard(self)
         try:
@@ -102,7 +101,7 @@ class Turn:
                 pass_on(self._engine, self._wakeup, self._sent_at)
             self._wake_async()
             if not self._is_redundant():
-                taken_elsewhere = self._work()
+                self._work()
         except UNAVAILABLE:
             pass  # the worker's poll wakes the queue again
         except Exception as error:
@@ -113,8 +112,8 @@ class Turn:
             return self._ended.shown()
         if self._named:
             logger.info("the message %s is skipped; its attempt runs under another", self._named.id)
-        if taken_elsewhere and self._host.sends_events:
-            raise Ignore  # or Flower would show this in place of that attempt's own outcome
+            if self._host.sends_events:
+                raise Ignore  # or Flower would show this in place of that attempt's own outcome
         return "skipped" if self._named else "done"
 
     def _takes(self, task: str, info: TaskInfo) -> bool:
@@ -155,9 +154,8 @@ class Turn:
     def _is_limited_by_celery(self) -> bool:
         return self._task.name in self._host.rate_limited
 
-    def _work(self) -> bool:
-        """Returns whether the attempt that the message names had been claimed before."""
-        named, first, is_waiting = self._named, None, False
+    def _work(self) -> None:
+        named, first = self._named, None
         if named and (seen := self._scheduler.load(named.run_id)):
             is_waiting = seen.run.plan.saga == named.saga and self._engine.store.reads.with_items(
                 seen.run, lambda: is_queued(seen.run, named)
@@ -183,7 +181,6 @@ class Turn:
         executor.run(first)
         if executor.is_over() or self._is_limited_by_celery:
             self._hand_on()
-        return bool(named) and not is_waiting
 
     def _spread(self) -> None:
         """Each of these that finds an idle slot sends more, until all slots are busy."""
