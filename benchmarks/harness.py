@@ -5,7 +5,9 @@ import os
 import statistics
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+
+import psycopg
 
 from tests.support.cluster import ROOT, clean_environment
 from tests.support.processes import free_port
@@ -41,6 +43,21 @@ class Bench:
         self.postgres.drop_database(url)
         return json.loads(output.splitlines()[-1])
 
+    @contextmanager
+    def configured(self, **settings):
+        """PostgreSQL, with settings that need a restart."""
+
+        def alter(*changes):
+            with psycopg.connect(self.postgres.url(), autocommit=True) as connection:
+                for change in changes:
+                    connection.execute(f"ALTER SYSTEM {change}")
+            self.postgres.stop()
+            self.postgres.start()
+
+        alter(*(f"SET {name} = '{value}'" for name, value in settings.items()))
+        yield
+        alter("RESET ALL")
+
     def compare(self, title, unit, contestants):
         results = {name: [] for name in contestants}
         for _ in range(ROUNDS):
@@ -56,9 +73,6 @@ class Bench:
                 figure(end(each["value"] for each in rounds)) for end in (min, max)
             )
             row(name, value, spread, cpu, database or "")
-        return {
-            name: statistics.median(each["value"] for each in results[name]) for name in results
-        }
 
 
 def header(*titles):

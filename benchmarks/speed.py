@@ -4,6 +4,7 @@ import statistics
 import subprocess
 import sys
 import timeit
+from itertools import product
 from tempfile import TemporaryDirectory
 
 from benchmarks.harness import ROUNDS, figure, header, row
@@ -140,8 +141,8 @@ def interfaces(bench):
 
 def many_workers(bench):
     header("Processes", "Runs/s", "Statements per run", "Waiting for a lock", "PostgreSQL CPU ms")
-    for idempotent, runs in ((True, 15_000), (False, 4000)):
-        for count in (1, 4, 16, 64):
+    with bench.configured(max_connections=300, shared_preload_libraries="pg_stat_statements"):
+        for (idempotent, runs), count in product(((True, 15_000), (False, 4000)), (1, 4, 16, 64)):
             options = {"concurrency": count, "idempotent": idempotent, "runs": runs, "many": True}
             found = bench.once("many_workers", **options)
             cells = (found[name] for name in ("value", "statements", "waiting", "database"))

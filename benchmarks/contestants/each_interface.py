@@ -3,7 +3,6 @@
 import asyncio
 import http.client
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -12,10 +11,9 @@ from contextlib import suppress
 
 import sagas
 from benchmarks.contestants import given, keys, running, wait_until
-from benchmarks.contestants.saga_app import order
+from benchmarks.contestants.saga_app import TOKEN, order
 from benchmarks.contestants.with_sagas import APP, FIELDS, engine
 
-TOKEN = "benchmark" * 4
 PORT = given.ports[0]
 VERBS = ("start", "status", "search", "finish", "cancel")
 COMMAND = (sys.executable, "-m", "sagas", "-A", APP)
@@ -92,9 +90,7 @@ def is_served():
 engine.migrate()
 server = http.client.HTTPConnection("127.0.0.1", PORT)
 found = {"Python": row(in_python), "Async": row(in_async_python)}
-with running(
-    *COMMAND, "dashboard", "--port", PORT, env=os.environ | {"SAGA_DASHBOARD_TOKEN": TOKEN}
-):
+with running(*COMMAND, "dashboard", "--port", PORT):
     wait_until(is_served)
     found["HTTP"] = row(over_http)
 found["Command line"] = row(on_the_command_line, 3)

@@ -10,7 +10,8 @@ from benchmarks.contestants import IO_SECONDS, given, option, step
 
 app = Celery("bench", broker=given.broker)
 app.conf.update(saga_database_url=given.database, worker_send_task_events=option("events", False))
-app.conf.saga_async_concurrency = option("coroutines", 1)
+TOKEN = "benchmark" * 4
+app.conf.update(saga_async_concurrency=option("coroutines", 1), saga_dashboard_token=TOKEN)
 sagas.install(app)
 # The peers' steps run at least once, which is what `idempotent` allows here.
 OPTIONS = {"idempotent": option("idempotent", True)}
