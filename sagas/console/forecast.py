@@ -58,9 +58,13 @@ class Forecast:
             pivots = named(each.name for each in after.pivots)
             yield f"The run will unwind only if its pivot {pivots} turns out not done."
         elif after.finishing:
-            awaited = [each.name for each in in_flight(after) if each.in_doubt or each.child]
-            yield _about(awaited, "must have an outcome first.")
-            then = "then " if awaited or after.holds else ""
+            children = [each.name for each in in_flight(after) if each.child]
+            doubtful = [e.name for e in in_flight(after) if e.in_doubt and not e.child]
+            yield _about(children, "will be told to finish early too.")
+            yield _about(doubtful, "must have an outcome first.")
+            given_up = [n for n in sorted({*changed, *before.holds}) if _is_given_up(after, n)]
+            yield _about([n for n in given_up if n not in told], "will be left not done.")
+            then = "then " if children or doubtful or after.holds else ""
             yield f"The run will {then}complete, and nothing will be undone."
             yield _about(
                 [n for n in after.plan.names if not _has_run(after, n)], "will be skipped."
@@ -116,6 +120,11 @@ def _can_undo(run: RunState, name: str) -> bool | None:
 def _is_repeat(run: RunState, name: str) -> bool:
     operation = run.operations[name]
     return operation.attempt_count > 0 and (operation.round == 1 or operation.spent > 0)
+
+
+def _is_given_up(run: RunState, name: str) -> bool:
+    operation = run.operations[name]
+    return bool(run.plan.action(name) and operation.phase is Phase.FAILED and operation.attempts)
 
 
 def _has_run(run: RunState, step: str) -> bool:

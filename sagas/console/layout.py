@@ -56,18 +56,18 @@ def layout(
     view = service.view(run, payloads, window)
     forms = actions.forms_for(view, sent, refusal) if may_repair else Forms([])
 
-    def pager(anchor: str, shown: Paging, parameter: str) -> Pager:
+    def pager(anchor: str, shown: Paging, parameter: str, of: str = "") -> Pager:
         links = [(label, f"{to}#{anchor}") for label, to in paging.links(shown, parameter, query)]
-        return Pager(anchor, str(shown) if links else "", links)
+        return Pager(anchor, f"{shown}{of}" if links else "", links)
 
     causes = [Cause(each, forms.of(each.operation)) for each in view.parked]
     causes.sort(key=lambda cause: not any(each.refusal for each in cause.forms))  # never folded
     steps = view.operations
     tables = [("Operations", steps, pager("operations", steps.paging, "steps_page"))]
-    tables += [
-        (f"Items of {each.step}", each, pager(f"items-{each.step}", each.paging, "items_page"))
-        for each in view.fan_outs
-    ]
+    for each in view.fan_outs:
+        begun = " that have begun" if each.paging.total < sum(each.counts.values()) else ""
+        items = pager(f"items-{each.step}", each.paging, "items_page", begun)
+        tables.append((f"Items of {each.step}", each, items))
     return Layout(
         view,
         forms,

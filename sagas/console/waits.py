@@ -68,9 +68,10 @@ class _Waits:
         for operation in run.live():
             if operation.phase is Phase.OPEN and (wait := self._of(operation)):
                 alike[handler_of(operation.name), wait.kind].append(wait)
-        for (handler, _), found in alike.items():
+        for (handler, kind), found in alike.items():
             first = min(found, key=lambda each: each.until.timestamp() if each.until else inf)
-            more = f" The same holds for {len(found) - 1:,} more of {handler}."
+            each_own = ", each with its own run" if kind == "child" else ""
+            more = f" The same holds for {len(found) - 1:,} more of {handler}{each_own}."
             yield replace(first, text=first.text + more) if len(found) > 1 else first
         if (flow := run.plan.flow) and not alike and run.state not in RESTING:
             if not status.blocked_by:
@@ -164,7 +165,7 @@ class _Waits:
                     "limit", f"{name} waits for another attempt to end, under {limit}.", name
                 )
         ready = sum(n for (queue, _), (n, _) in self._backlogs.items() if queue == work.queue)
-        others = f", with {ready - 1:,} more that are ready" if ready > 1 else ""
+        others = f", with {ready - 1:,} more ready" if ready > 1 else ""
         return Wait("backlog", f"{name} waits for its turn {on_queue}{others}.", name)
 
     @cached_property

@@ -10,6 +10,7 @@ import sagas
 from sagas import NotDone, Rejected, Retry, TryAgain
 from sagas.console import actions
 from sagas.console.admin_service import AdminService
+from sagas.console.layout import layout
 from sagas.console.paging import Window
 from sagas.runtime import registry
 from sagas.store.leases import Capabilities
@@ -53,7 +54,7 @@ def test_a_backlog_is_told_from_a_missing_worker(make_cluster):
     gate.reached()
     behind = [cluster.start("plain", f"o-{n}") for n in range(3)]
     until(lambda: kinds(behind[-1]) == ["backlog"])
-    assert "its turn on the queue celery, with 2 more that are ready" in view(behind[-1]).waits[0]
+    assert "its turn on the queue celery, with 2 more ready" in view(behind[-1]).waits[0]
     assert kinds(first) == ["attempt"]
 
 
@@ -228,6 +229,33 @@ def test_the_effects_of_the_other_verbs(sandbox):
     said = effects(incidents.unknown_round(sandbox))
     assert said["again"].startswith("Round 2 of poll will begin, under a new key.")
     assert "ship will be skipped." in said["finish"]
+
+
+def test_finishing_names_the_children_that_it_cuts_short_and_what_it_gives_up(sandbox):
+    parent, child, retrying = new("outer"), new("inner"), new("retrying")
+    add(child, "call", delay=500)
+    parent.add(child, each={"order_id": "guests"})
+    run = settled(sandbox, parent, guests=["a", "b"])
+    assert view(run).waits[0].endswith("1 more of inner, each with its own run.")
+    assert effects(run)["finish"].startswith("inner (2 items) will be told to finish early too.")
+
+    @retrying.step(retry=Retry(5))
+    def call() -> None:
+        raise TryAgain(after=90)
+
+    assert effects(settled(sandbox, retrying))["finish"].startswith("call will be left not done.")
+
+
+def test_a_pager_says_why_it_has_fewer_items_than_the_counts(sandbox):
+    saga = new("rooms")
+
+    @saga.step(each={"guest": "guests"}, concurrency=25)
+    def room(guest: str) -> sagas.Accepted:
+        return sagas.Accepted(within=600)
+
+    run = settled(sandbox, saga, guests=list(map(str, range(30))))
+    shown = layout(AdminService(), run, {}, may_repair=False, payloads=False, sent={}, refusal="")
+    assert shown.tables[-1][2].text == "1 to 20 of 25 that have begun"
 
 
 def test_a_late_success_beside_its_fallback_can_stand_or_be_undone_by_hand(sandbox):
