@@ -1,10 +1,11 @@
 """The repair forms of a run's page, and what they do. The dashboard and the admin share them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import cast, get_args
 
 from sagas.api.run import Run, who
+from sagas.api.status import HistoryEntry
 from sagas.console import parsing
 from sagas.console.admin_service import AdminService, Verb
 from sagas.console.forms import Input, value_from
@@ -85,13 +86,26 @@ def _is_repeat(service: AdminService, run: Run, form: Mapping[str, str]) -> bool
     if verb not in _NOTED_AS or not (seen.isascii() and seen.isdigit() and len(seen) < 10):
         return False
     outcome = form.get("outcome", "").replace("finish", "done").replace("-", "_")
-    reason, operation = clipped(form.get("reason", "").strip()), form.get("operation") or None
-    own = _NOTED_AS[verb] + outcome, operation, reason, who(service.by)
+    reason, operation = form.get("reason", "").strip(), form.get("operation") or None
     status = run.status()
     since = status._basis().now - REPEAT_SECONDS
+    return is_noted(service, status.history[int(seen) :], since, verb, reason, operation, outcome)
+
+
+def is_noted(
+    service: AdminService,
+    history: Iterable[HistoryEntry],
+    since: float,
+    verb: str,
+    reason: str,
+    operation: str | None = None,
+    outcome: str = "",
+) -> bool:
+    """Whether this person has made this repair, with this reason, after that time."""
+    own = _NOTED_AS[verb] + outcome, operation, clipped(reason), who(service.by)
     return any(
         (each.event, each.operation, each.detail, each.by) == own and each.at.timestamp() > since
-        for each in status.history[int(seen) :]
+        for each in history
     )
 
 

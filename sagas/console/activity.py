@@ -6,11 +6,13 @@ from itertools import accumulate
 from sagas.console import parsing
 from sagas.console.admin_service import AdminService
 from sagas.console.views import Overview
+from sagas.console.wording import span
 from sagas.core import keys
 from sagas.store.counters import BUCKETS, RECENT_MINUTES, SECONDS
 from sagas.store.limits import Pause
 
 _ERRORS = ("rejected", "try_again", "unknown")
+_NO_FIGURE = "\N{EN DASH}"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,16 @@ class StepActivity:
     def name(self) -> str:
         """As a form gives it to `pause`."""
         return f"{self.saga}.{self.operation}"
+
+    @property
+    def figures(self) -> dict[str, str]:
+        """As the dashboard and the admin show them."""
+        return {
+            "rate": f"{self.per_minute:,.1f}",
+            "errors": _NO_FIGURE if self.error_rate is None else f"{100 * self.error_rate:.3g}%",
+            "mean": _NO_FIGURE if self.mean_seconds is None else span(self.mean_seconds),
+            "p95": _NO_FIGURE if self.p95_seconds is None else span(self.p95_seconds),
+        }
 
 
 def queues(overview: Overview) -> list[Queue]:

@@ -1,15 +1,18 @@
 """One verb for many runs: which runs, what would happen, and how far it has got.
 
 A filter is read once, for the preview. From then on there are only ids, so a run that comes to
-match later is left alone.
+match later is left alone. So is one that the preview showed as refusing.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from sagas.console import render
+from sagas.api.run import Run
+from sagas.console import actions, render
 from sagas.console.admin_service import UNFINISHED, AdminService, Verb
 from sagas.console.views import Changed
+from sagas.core.errors import NotFound
 from sagas.core.state import State
 from sagas.store.queries import Filter
 
@@ -45,16 +48,21 @@ def summary(verb: Verb, changed: int, total: int, dry_run: bool = False) -> str:
 
 @dataclass(frozen=True)
 class Preview:
-    """Nothing has been changed. `ids` are the runs to repair, newest first."""
+    """Nothing has been changed. `ids` are the runs to repair, newest first, without those
+    that refused when they were tried."""
 
     verb: Verb
     ids: list[str]
     more: bool  # whether further runs match, which are left for another repair
-    tried: list[Changed]  # what would happen to the first of them
+    tried: list[Changed]  # what would happen to the first runs that match
 
     @property
     def title(self) -> str:
-        return f"{self.verb.capitalize()} {render.counted(len(self.ids))}?"
+        return f"{self.button}?" if self.ids else f"No run would be {VERBS[self.verb].done}"
+
+    @property
+    def button(self) -> str:
+        return f"{self.verb.capitalize()} {render.counted(len(self.ids))}"
 
     @property
     def refused(self) -> list[Changed]:
@@ -67,18 +75,19 @@ class Preview:
     @property
     def forecast(self) -> str:
         said = [summary(self.verb, len(self.accepted), len(self.tried), dry_run=True)]
-        if untried := len(self.ids) - len(self.tried):
+        if untried := len(self.ids) - len(self.accepted):
             said.append(
-                f"The repair takes all {len(self.ids):,}; {untried:,} more will be tried only then."
+                f"The repair takes {len(self.ids):,}; {untried:,} more will be tried only then."
             )
         if self.more:
-            said.append(f"More runs match; this repair takes the newest {len(self.ids):,}.")
+            said.append(f"More runs match; this repair takes the newest {MAX_RUNS:,}.")
         return " ".join(said)
 
 
 def preview(service: AdminService, verb: Verb, ids: list[str]) -> Preview:
     tried = list(service.repair_each(verb, ids[:MAX_TRIED], "", dry_run=True))
-    return Preview(verb, ids[:MAX_RUNS], len(ids) > MAX_RUNS, tried)
+    taken = [each.id for each in tried if each.changed] + ids[MAX_TRIED:MAX_RUNS]
+    return Preview(verb, taken, len(ids) > MAX_RUNS, tried)
 
 
 def preview_matching(service: AdminService, verb: Verb, where: Filter) -> Preview:
@@ -93,6 +102,12 @@ class Progress:
     left: list[str]
     changed: int = 0
     refused: dict[str, str] = field(default_factory=dict)  # why, by run id
+    previewed_at: float | None = None
+
+    @classmethod
+    def after(cls, found: Preview, service: AdminService) -> "Progress":
+        now = service.engine.store.queries.now(service.execute)
+        return cls(found.verb, found.ids, 0, _reasons(found.tried), now)
 
     @property
     def handled(self) -> int:
@@ -108,10 +123,23 @@ class Progress:
         return summary(self.verb, self.changed, self.total) + so_far
 
     def advance(self, service: AdminService, reason: str) -> "Progress":
-        results = list(service.repair_each(self.verb, self.left[:BATCH], reason))
-        refused = {each.id: each.refused for each in results if each.refused is not None}
-        changed = self.changed + sum(each.changed for each in results)
-        return Progress(self.verb, self.left[BATCH:], changed, self.refused | refused)
+        batch, left = self.left[:BATCH], self.left[BATCH:]
+        due = [id for id in batch if not self._has_repaired(service, id, reason)]
+        refused = _reasons(list(service.repair_each(self.verb, due, reason)))
+        changed = self.changed + len(batch) - len(refused)
+        return replace(self, left=left, changed=changed, refused=self.refused | refused)
+
+    def _has_repaired(self, service: AdminService, run_id: str, reason: str) -> bool:
+        """A reload sends the batch again, and by then a retried run may have parked again."""
+        if self.previewed_at is not None:
+            with suppress(NotFound):
+                history = Run(service.engine, run_id).status().history
+                return actions.is_noted(service, history, self.previewed_at, self.verb, reason)
+        return False
 
     def refusals(self, service: AdminService) -> list[Changed]:
         return service.named([Changed(id, False, refused=why) for id, why in self.refused.items()])
+
+
+def _reasons(results: list[Changed]) -> dict[str, str]:
+    return {each.id: each.refused for each in results if each.refused is not None}

@@ -15,6 +15,15 @@ def utc(time: datetime) -> str:
     return f"{moment(time)} UTC"
 
 
+def span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    if seconds >= 1:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{max(0, seconds) * 1000:.0f} ms"
+
+
 def named(operations: Iterable[str]) -> str:
     """Several items of one step are counted, and not listed."""
     by_handler = defaultdict(list)

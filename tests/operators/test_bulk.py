@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from sagas.console import bulk
 from sagas.console.admin_service import AdminService
 from sagas.store.queries import Filter
+from tests.apps import incidents
 from tests.operators.conftest import HOSTILE, TOKENS, Dashboard, cli, fill
 from tests.support.chromium import check_fits, new_page
 from tests.support.cluster import reaches
@@ -37,7 +38,7 @@ def test_a_count_on_the_overview_leads_to_retrying_those_runs(make_cluster):
         expect(page.locator("#refused a")).to_have_text([HOSTILE, "lost-1"])
         assert runs["stuck-1"].status().state == "manual_intervention"
         check_fits(page, "preview")
-        confirm(page, "Retry 4 runs")
+        confirm(page, "Retry 2 runs")
         expect(page.get_by_role("status")).to_have_text("2 of 4 runs were retried.")
         expect(page.locator("#refused a")).to_have_text([HOSTILE, "lost-1"])
         check_fits(page, "repaired")
@@ -64,6 +65,47 @@ def test_a_long_repair_shows_progress_and_takes_only_what_it_counted(make_cluste
         assert set(page.locator("#refused a").all_inner_texts()) == {"o-0", "o-204"}
         assert sum(posts) == 3
     assert cluster.sql("SELECT id FROM sagas_runs WHERE state <> 'failed'") == [(later.id,)]
+
+
+def test_a_run_that_was_previewed_as_refusing_is_left_alone(sandbox):
+    run, service = incidents.lost_charge(sandbox), AdminService()
+    saga = incidents.new("sleepy")
+    saga.signal("go")
+    incidents.add(saga, "later", delay=500)
+    asleep, awake = (incidents.settled(sandbox, saga, key) for key in ("asleep", "awake"))
+    asleep.send("go", None)
+    sandbox.advance(0)
+    found = bulk.preview_matching(service, "wake", Filter())
+    assert (found.ids, found.title) == ([asleep.id], "Wake 1 run?")
+    progress = bulk.Progress.after(found, service)
+    awake.send("go", None)
+    sandbox.advance(0)
+    progress = progress.advance(service, "early")
+    assert (progress.changed, progress.refused.keys()) == (1, {run.id, awake.id})
+    assert "woken" not in {each.event for each in awake.status().history}
+
+
+def test_a_reload_repeats_no_repair_and_gives_the_same_count(make_cluster):
+    cluster = make_cluster()
+    cluster.provider.script("ship", "o-1", "reject")
+    cluster.provider.script("refund", "o-1", "reject", "reject")
+    cluster.worker(pool="threads")
+    run, site = cluster.start("plain"), Dashboard(cluster)
+    reaches(run, "manual_intervention")
+    with new_page() as page:
+        page.goto(site.url)
+        page.get_by_role("link", name="1 parked").click()
+        page.get_by_role("link", name="Cancel this run").click()
+        expect(page.get_by_role("heading", name="No run would be cancelled")).to_be_visible()
+        expect(page.get_by_label("Reason")).to_have_count(0)
+        page.get_by_role("link", name="Back to the list").click()
+        page.get_by_role("link", name="Retry this run").click()
+        confirm(page, "Retry 1 run")
+        expect(page.get_by_role("status")).to_have_text("1 of 1 runs were retried.")
+        reaches(run, "manual_intervention")
+        page.reload()
+        expect(page.get_by_role("status")).to_have_text("1 of 1 runs were retried.")
+    assert [each.event for each in run.status().history if each.by] == ["retried"]
 
 
 def test_the_forms_need_the_right_a_reason_and_what_was_counted(make_cluster):
@@ -95,7 +137,7 @@ def test_the_api_previews_and_then_takes_ids(make_cluster, verb):
     path = f"/api/repairs/{verb}"
     assert [api(f"{path}?{bad}").status for bad in ("sga=plain", "saga=")] == [422, 422]
     preview = api(f"{path}?state=started&key=o-0").json
-    assert (preview["ids"], preview["more"]) == ([one.id], False)
+    assert (preview["ids"], preview["more"]) == ([one.id] * preview["tried"][0]["changed"], False)
     assert api(path, {"ids": [one.id], "dry_run": True}).json == preview["tried"]
     assert one.status().state == "started"
     assert api(path, {"reason": "no ids"}).status == 422

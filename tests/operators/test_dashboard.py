@@ -2,18 +2,10 @@
 
 import os
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.operators.conftest import HOSTILE, Dashboard, fill, not_done_until_parked_again, parked
-from tests.support.chromium import launched
 from tests.support.cluster import reaches
-
-
-@pytest.fixture
-def browser():
-    with launched() as chromium:
-        yield chromium
 
 
 def test_an_operator_repairs_a_run_by_keyboard_and_on_a_phone(make_cluster, browser):

@@ -64,8 +64,8 @@ def _service(context: RequestContext) -> AdminService:
 
 
 def _preview_page(context: RequestContext, found: bulk.Preview, error: str = "") -> Response:
-    counted, about = _pack(bulk.Progress(found.verb, found.ids)), bulk.VERBS[found.verb].about
-    status = 422 if error else 200
+    counted = _pack(bulk.Progress.after(found, context.service()))
+    about, status = bulk.VERBS[found.verb].about, 422 if error else 200
     return _page(context, "preview", status, found=found, about=about, counted=counted, error=error)
 
 

@@ -7,23 +7,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic_core import to_json
 from werkzeug.wrappers import Response
 
-from sagas.console import render
+from sagas.console import render, wording
 from sagas.console.web.request_context import RequestContext
 from sagas.core.state import State
-
-
-def _span(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return (
-        f"{seconds:.0f} s"
-        if seconds >= 10
-        else f"{seconds:.1f} s"
-        if seconds >= 1
-        else f"{max(0, seconds) * 1000:.0f} ms"
-    )
-
 
 _templates = Environment(
     loader=PackageLoader(__package__),
@@ -33,7 +19,7 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters |= {
-    "span": _span,
+    "span": wording.span,
     "moment": render.moment,
     "number": "{:,}".format,
     "label": lambda state: (

@@ -84,13 +84,13 @@ class RunAdmin(HealthPageAdmin):
             ids = list(runs.order_by("-id").values_list("id", flat=True)[: bulk.MAX_RUNS + 1])
             # "Select all" is a filter, and what it matches now may be more than anyone was shown.
             if not reason or form.get("select_across", "0") != "0":
-                return self._preview(request, bulk.preview(service, verb, ids))
+                return self._preview(request, service, verb, ids)
         progress = selection.load(request, token) if token else bulk.Progress(verb, ids)
         if progress is None or progress.verb != verb:
             messages.error(request, "Nothing was changed: select the runs again.")
             return None
         if not reason:
-            return self._preview(request, bulk.preview(service, verb, progress.left))
+            return self._preview(request, service, verb, progress.left)
         progress = progress.advance(service, reason)
         if not (progress.left or progress.refused):
             messages.success(request, progress.summary)
@@ -104,9 +104,11 @@ class RunAdmin(HealthPageAdmin):
             fields=_carried(request, progress) | {"reason": reason} if progress.left else {},
         )
 
-    def _preview(self, request: HttpRequest, found: bulk.Preview) -> HttpResponse:
-        fields = _carried(request, bulk.Progress(found.verb, found.ids))
-        about = bulk.VERBS[found.verb].about
+    def _preview(
+        self, request: HttpRequest, service: AdminService, verb: Verb, ids: list[str]
+    ) -> HttpResponse:
+        found, about = bulk.preview(service, verb, ids), bulk.VERBS[verb].about
+        fields = _carried(request, bulk.Progress.after(found, service))
         return self._page(request, "confirm", found.title, found=found, about=about, fields=fields)
 
 

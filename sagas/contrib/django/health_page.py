@@ -41,7 +41,7 @@ class HealthPageAdmin(RunPageAdmin):
         return self._page(
             request,
             "health",
-            "Queues and steps",
+            "Queues, steps and pauses",
             health=overview.health,
             queues=activity.queues(overview),
             steps=activity.steps(service),

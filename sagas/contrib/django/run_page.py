@@ -6,7 +6,9 @@ from typing import Any
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.middleware.csrf import get_token
 from django.template.response import TemplateResponse
+from django.urls import URLPattern, path
 
 from sagas.api.run import get
 from sagas.console import actions
@@ -17,6 +19,10 @@ from sagas.core.errors import InvalidInput, NotFound, Refused
 
 
 class RunPageAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(_csrf_token)
+        return [path("csrf-token/", view, name="sagas_run_csrf_token"), *super().get_urls()]
+
     def change_view(self, request: HttpRequest, object_id: str, *_: Any, **__: Any) -> HttpResponse:
         repairs = may_repair(request.user)
         if not self.has_view_permission(request) or (request.method == "POST" and not repairs):
@@ -61,3 +67,8 @@ class RunPageAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def _page(self, request: HttpRequest, name: str, title: str, **values: Any) -> HttpResponse:
         context = {**self.admin_site.each_context(request), "opts": self.opts, "title": title}
         return TemplateResponse(request, f"admin/sagas/{name}.html", context | values)
+
+
+def _csrf_token(request: HttpRequest) -> HttpResponse:
+    """For `send_forms.html`. Without a session, the admin answers with a redirect instead."""
+    return HttpResponse(get_token(request), content_type="text/plain")

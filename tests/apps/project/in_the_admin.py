@@ -65,7 +65,7 @@ def test_the_admin_is_read_only_but_for_repairs_under_their_permission():
     assert "The run is now failed" in fixer.post(page, cancel, follow=True).text
     assert "Nothing was changed" in fixer.post(page, cancel, follow=True).text
     chosen = {"action": "cancel", "_selected_action": [one.id, other.id]}
-    assert "Cancel 2 runs?" in fixer.post(LIST, chosen | {"index": 0}).text
+    assert "Cancel 1 run?" in fixer.post(LIST, chosen | {"index": 0}).text
     assert other.status().state == "started"
     assert "1 of 2 runs" in fixer.post(LIST, chosen | {"reason": "both"}, follow=True).text
     assert (repairs(one), repairs(other)) == ([("ann", "typo")], [("ann", "both")])
@@ -104,11 +104,11 @@ def test_select_all_takes_what_the_confirmation_page_counted(settings, body_limi
     assert (later.status().state, unseen.status().state) == ("started", "started")
 
 
-def test_so_does_a_retry():
+def test_there_is_nothing_to_confirm_when_every_run_would_refuse():
     first, fixer = book.start({"order_id": "o-1"}), staff("ann", "repair_run")
-    form = form_in(select_all(fixer, LIST, "retry", first.id), action="retry")
-    book.start({"order_id": "o-2"})
-    assert "0 of 1 runs" in fixer.post(LIST, form | {"reason": "fixed"}, follow=True).text
+    page = select_all(fixer, LIST, "retry", first.id)
+    assert "No run would be retried" in page
+    assert 'name="counted"' not in page
 
 
 def test_a_form_for_one_attempt_is_refused_after_the_next(sandbox):

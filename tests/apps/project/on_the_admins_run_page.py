@@ -1,10 +1,12 @@
 """The admin's page of one run, in Chromium, under pytest-django."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 from playwright.sync_api import expect
 
+from sagas.console import activity
 from tests.apps import incidents
 from tests.apps.project.in_the_admin import LIST, staff
 from tests.support.chromium import check_fits, launched
@@ -81,3 +83,36 @@ def test_waits_children_and_the_other_verbs(visit, sandbox):
         page.keyboard.press("Enter")
         expect(page.get_by_text(f"The run is now {state}")).to_be_visible()
     assert [each.event for each in run.status().history if each.by] == ["woken", "finished"]
+
+
+def test_a_form_outlives_its_session(visit, sandbox):
+    run = incidents.lost_charge(sandbox)
+    page = visit(run)
+    page.get_by_text("Mark charge as done").click()
+    form = page.locator("#resolve-charge-done")
+    for name, text in {"id": "ch_1", "cents": "499", "Reason": "seen"}.items():
+        form.get_by_label(name).fill(text)
+    [session] = (each for each in page.context.cookies() if each["name"] == "sessionid")
+    page.context.clear_cookies()  # and with them the CSRF secret, which a login would replace
+    form.get_by_role("button", name="Confirm").click()
+    expect(form.get_by_role("alert")).to_contain_text("You are logged out")
+    page.context.add_cookies([session])
+    form.get_by_role("button", name="Confirm").click()
+    expect(page.get_by_text("The run is now pending")).to_be_visible()
+    assert [each.detail for each in run.status().history if each.by] == ["seen"]
+
+
+def test_the_figures_of_steps_are_the_dashboards_and_stay_whole_on_a_phone(visit, sandbox):
+    page = visit(incidents.lost_charge(sandbox))
+    page.set_viewport_size({"width": 375, "height": 720})
+    step = activity.StepActivity(
+        "subscription", "charge.compensate", False, 250, 17, 0.004, 0.14, 1
+    )
+    with patch.object(activity, "steps", return_value=[step]):
+        page.goto(f"{LIST}health/")
+    cells = page.get_by_role("row", name="subscription").get_by_role("cell")
+    expect(cells).to_have_text([step.saga, step.operation, "17.0", "0.4%", "140 ms", "1.0 s"])
+    lines = (
+        "e => { const r = new Range(); r.selectNodeContents(e); return r.getClientRects().length }"
+    )
+    assert {each.evaluate(lines) for each in cells.all()} == {1}
