@@ -18,7 +18,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 }
 NAMES = ("state", "key", *_PARSERS, "label")
 SEARCH_HELP = (
-    "Search finds a whole run id, or the beginning of a key or of a part of one. Case matters."
+    "Search finds a whole run id, or the beginning of a key or of any field of a composite key. "
+    "Case matters."
 )
 
 

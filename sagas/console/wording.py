@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 
+from sagas.core.state import State
+
 MAX_NAMES = 10
 
 
@@ -36,3 +38,8 @@ def named(operations: Iterable[str]) -> str:
     ]
     more = len(names) - MAX_NAMES
     return ", ".join(names[:MAX_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def label(state: str) -> str:
+    """Of a run or of a step."""
+    return "parked" if state == State.MANUAL_INTERVENTION else state.replace("_", " ")

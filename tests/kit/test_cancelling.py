@@ -188,7 +188,7 @@ def test_a_clients_own_timeouts_are_judged_by_its_errors(sandbox, psp, postgres)
         async with await psycopg.AsyncConnection.connect(postgres.url()) as connection:
             await connection.execute("select pg_sleep(0.25)")  # psycopg polls with timeouts
         try:
-            await with_async_httpx(psp.url, 0.05)
+            await with_async_httpx(psp.url, httpx.Timeout(30, read=0.05))
         except httpx.ReadTimeout:
             return Rejected()
 

@@ -41,12 +41,10 @@ def embedded(make_cluster):
 
 def test_a_misspelt_filter_is_refused_and_never_means_every_run(embedded):
     run, site = embedded.start("plain"), Dashboard(embedded)
-    for path in ("/api/runs", "/api/groups", "/api/repairs/cancel", "/repairs/cancel"):
+    for path in ("/api/runs", "/api/groups", "/api/repairs/cancel", "/repairs/cancel", "/runs"):
         answer = site(f"{path}?state=started&sga=keyed")
         assert answer.status == 422, path
         assert re.search("'sga' is not a parameter.*saga, search", unescape(answer.text)), path
-    link = re.search(r'href="(/repairs/cancel[^"]*)"', site("/runs?sga=keyed").text)
-    assert link is None or site(unescape(link[1])).status == 422
     assert site("/api/repairs/cancel?saga=keyed", {"ids": [run.id]}).status == 422
     assert site("/api/runs/o-1/cancel?dry_run=1", {}).status == 422
     assert run.status().state == "started"

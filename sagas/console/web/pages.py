@@ -44,6 +44,7 @@ def causes(context: RequestContext) -> Response:
 
 def runs(context: RequestContext) -> Response:
     service, given = context.service(), context.request.args
+    context.check_query((*filters.NAMES, "before"))
     where, errors = filters.read(service, given.getlist, from_form=True)
     found = Page([], None) if errors else service.runs(where, PAGE, given.get("before"))
     return page(

@@ -9,7 +9,6 @@ from werkzeug.wrappers import Response
 
 from sagas.console import render, wording
 from sagas.console.web.request_context import RequestContext
-from sagas.core.state import State
 
 _templates = Environment(
     loader=PackageLoader(__package__),
@@ -22,9 +21,7 @@ _templates.filters |= {
     "span": wording.span,
     "moment": render.moment,
     "number": "{:,}".format,
-    "label": lambda state: (
-        "parked" if state == State.MANUAL_INTERVENTION else state.replace("_", " ")
-    ),
+    "label": wording.label,
     "json": lambda data: to_json(data, indent=2).decode(),
     "query": lambda fields: urlencode({name: value for name, value in fields.items() if value}),
 }

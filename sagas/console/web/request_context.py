@@ -47,10 +47,7 @@ class RequestContext:
         return where
 
     def query(self, *without: str) -> str:
-        """This request's filters, for a link that keeps them.
-
-        A misspelt one is kept too, so that the repair to which a list links is refused.
-        """
+        """This request's filters, for a link that keeps them."""
         given, dropped = self.request.args.items(multi=True), ("before", *without)
         return urlencode([(name, value) for name, value in given if value and name not in dropped])
 

@@ -10,7 +10,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
-from sagas.console import bulk, filters, render
+from sagas.console import bulk, filters, render, wording
 from sagas.console.admin_service import AdminService, Verb
 from sagas.contrib.django import selection
 from sagas.contrib.django.connections import saga_alias
@@ -20,7 +20,7 @@ from sagas.contrib.django.models import Run, may_repair, may_view
 from sagas.core.state import State
 from sagas.store.queries import Filter
 
-MAX_KEY = 60  # characters in the list
+MAX_TEXT = 60  # characters of a key or a cause in the list
 
 
 def _action(verb: Verb) -> Any:
@@ -33,7 +33,7 @@ def _action(verb: Verb) -> Any:
 
 @admin.register(Run)
 class RunAdmin(HealthPageAdmin):
-    list_display = ("business_key", "saga", "state", "at", "error", "started")
+    list_display = ("business_key", "saga", "shown_state", "at", "cause", "started")
     list_filter = ("state", "saga", SagaFilters)
     search_fields = ("key",)  # which only makes the box appear; see `get_search_results`
     search_help_text = filters.SEARCH_HELP
@@ -67,8 +67,15 @@ class RunAdmin(HealthPageAdmin):
 
     @admin.display(description="key", ordering="key")
     def business_key(self, run: Run) -> str:
-        shown = Truncator(run.key).chars(MAX_KEY)
-        return format_html('<span class="sagas-key" title="{}">{}</span>', run.key, shown)
+        return _shortened(run.key)
+
+    @admin.display(description="state", ordering="state")
+    def shown_state(self, run: Run) -> str:
+        return wording.label(run.state)
+
+    @admin.display(ordering="error")
+    def cause(self, run: Run) -> str:
+        return _shortened(run.error)
 
     def at(self, run: Run) -> str:
         return run.steps.strip(",").replace(",", ", ")
@@ -110,6 +117,11 @@ class RunAdmin(HealthPageAdmin):
         found, about = bulk.preview(service, verb, ids), bulk.VERBS[verb].about
         fields = _carried(request, bulk.Progress.after(found, service))
         return self._page(request, "confirm", found.title, found=found, about=about, fields=fields)
+
+
+def _shortened(text: str) -> str:
+    shown = Truncator(text).chars(MAX_TEXT)
+    return format_html('<span class="sagas-key" title="{}">{}</span>', text, shown)
 
 
 def _carried(request: HttpRequest, progress: bulk.Progress) -> dict[str, Any]:
