@@ -152,6 +152,9 @@ def _follow_failure(draft: Draft, operation: Operation, step: StepPlan | None) -
 
 
 def _follow_success(draft: Draft, action: Operation) -> None:
+    # Rule: a request that is open beside a success under another key is voided.
+    if draft.plan.has_voids:
+        voids.begin(draft, action)
     if not (action.tolerated or draft.plan.never_parks(action.name)):
         # Rule: a success that its void contradicts parks.
         if action.voided_key == action.key:
@@ -228,7 +231,10 @@ def _queue_work(draft: Draft, operation: Operation) -> float:
     if operation.phase is not Phase.OPEN:
         return inf
     # Rule: nothing is sent without the run's locks.
-    halted = draft.run.state is State.MANUAL_INTERVENTION or draft.run.lacks_locks
+    halted = (
+        draft.run.state is State.MANUAL_INTERVENTION
+        and not voids.goes_on_while_parked(draft.run, operation)
+    ) or draft.run.lacks_locks
     if halted and not is_hook(operation.name):
         return inf
     if (step := draft.plan.action(operation.name)) and step.signal:

@@ -96,6 +96,8 @@ def resolve(draft: Draft, event: Resolve) -> None:
         )
     draft.note(f"resolved_{answer.outcome}", name, latest or None, event.reason, event.by)
     if answer.outcome is Outcome.DONE:
+        if cause is Cause.DISPUTED:
+            _check_nothing_is_open(draft, operation)
         operation.hold, operation.tolerated = None, operation.tolerated or cause in _LATE_SUCCESSES
         finish(draft, operation, answer, operation.key)
     else:
@@ -121,6 +123,16 @@ def check_unchanged(operation: Operation, attempt: int | None, cause: str | None
         )
     if cause is not None and hold and hold.cause != cause:
         raise Refused(f"{name} is now parked for another reason: {hold.reason}")
+
+
+def _check_nothing_is_open(draft: Draft, operation: Operation) -> None:
+    """A run waits for a void by itself. It would not wait for a request of a step that is done."""
+    for each in () if draft.run.is_being_voided(operation) else operation.having(Standing.RUNNING):
+        if each.accepted or each.key != operation.key:
+            raise Refused(
+                f"attempt {each.number} of {operation.name} is still open, and may take effect "
+                f"too. It can be resolved once that is answered, or from {_utc(each.deadline)}"
+            )
 
 
 def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
@@ -150,11 +162,14 @@ def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
         if quiet_at == inf:
             when = "once its attempts have stopped, and not before"
             quiet_at = max(draft.now, operation.attempts[-1].deadline) + settle
-        moment = datetime.fromtimestamp(ceil(quiet_at), UTC)
         raise Refused(
             f"{name} is not quiet yet: a request may still land. It can be resolved as not done "
-            f"or rejected {when} {moment:%Y-%m-%d %H:%M:%S} UTC"
+            f"or rejected {when} {_utc(quiet_at)}"
         )
+
+
+def _utc(time: float) -> str:
+    return f"{datetime.fromtimestamp(ceil(time), UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _renew(draft: Draft, operation: Operation, not_done: bool = False) -> None:

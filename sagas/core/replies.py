@@ -30,8 +30,9 @@ def reply(draft: Draft, event: Reply) -> None:
         return
     if answer.outcome is Outcome.DONE:
         _confirmed(draft, operation, sent, answer, again)
-    elif operation.phase is Phase.OPEN and answer.outcome is not Outcome.UNKNOWN:
-        _denied(draft, operation, sent, answer)
+    elif answer.outcome is not Outcome.UNKNOWN:
+        if operation.phase is Phase.OPEN or any(each in sent for each in operation.surplus):
+            _denied(draft, operation, sent, answer)
 
 
 def give_up_claim(draft: Draft, name: str, token: str) -> None:

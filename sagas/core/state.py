@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from sagas.core.plan import PREPARE, Plan, Subscription, handler_of, is_hook
+from sagas.core.plan import PREPARE, Plan, Subscription, action_of, handler_of, is_hook
 
 # A flow's operations without a handler: an application's event, and the records of a long flow.
 FROM_APP = "event."
@@ -279,6 +279,12 @@ class Operation(Record):
         return self.having(Standing.RUNNING, Standing.UNKNOWN) if self.attempts else []
 
     @property
+    def surplus(self) -> list[Attempt]:
+        """The attempts that may yet take effect, though it is done under another key."""
+        others = [each for each in self.in_doubt if each.key != self.key]
+        return others if self.phase is Phase.DONE else []
+
+    @property
     def is_running(self) -> bool:
         """Whether it only waits for the report of its latest attempt."""
         is_open = self.phase is Phase.OPEN and not (self.hold or self.queued)
@@ -474,6 +480,11 @@ class RunState(Record):
 
     def is_being_voided(self, action: Operation) -> bool:
         return bool(action.void) and self.operations[action.void].phase is Phase.OPEN
+
+    def request_of(self, void: Operation) -> Attempt | None:
+        """What it withdraws, unless that was in a round long past. None for any but a void."""
+        sent = self.operations[action_of(void.name)].attempts if void.withdraws else ()
+        return next((each for each in reversed(sent) if each.number <= void.withdraws), None)
 
     def failure_data(self, failure: Failure | None) -> str | None:
         """Encoded."""

@@ -1,25 +1,26 @@
 """Withdraws a request that was accepted, once its time is up or the run no longer wants it."""
 
 from sagas.core.draft import Draft
+from sagas.core.evidence import dispute
 from sagas.core.moves import UNWANTED, is_wanted
 from sagas.core.plan import action_of, is_void
-from sagas.core.state import Cause, Code, Operation, Phase, Refusal, Standing
+from sagas.core.state import Attempt, Cause, Code, Operation, Phase, Refusal, RunState, Standing
 
 
 def begin(draft: Draft, action: Operation) -> None:
-    run, name = draft.run, draft.plan.void(action.name)
-    accepted = [each for each in action.in_doubt if each.accepted]
-    if not (name and accepted) or run.is_being_voided(action):
-        return
-    latest = accepted[-1]
-    if action.void and run.operations[action.void].withdraws >= latest.number:
-        return  # that was refused, so the outcome is left to the usual rules
-    if all(each.accepted for each in action.having(Standing.RUNNING)):
-        # Rule: a void is sent for a request that is no longer awaited.
-        if latest.standing is Standing.UNKNOWN or not _is_awaited(draft, action):
-            action.void = f"{name}:{latest.number}" if action.void else name
-            void = draft.open(action.void)
-            void.withdraws, action.lookup = latest.number, None
+    name = draft.plan.void(action.name)
+    # Rule: a void is sent for a request that is no longer awaited.
+    if name and (request := _to_withdraw(draft, action)):
+        action.void = f"{name}:{request.number}" if action.void else name
+        void = draft.open(action.void)
+        void.withdraws, action.lookup = request.number, None
+
+
+def goes_on_while_parked(run: RunState, void: Operation) -> bool:
+    """The customer could pay a second time while the run waits for an operator."""
+    if not is_void(void.name) or void.hold:
+        return False
+    return bool(run.operations[action_of(void.name)].surplus)
 
 
 def conclude(draft: Draft, void: Operation) -> None:
@@ -28,17 +29,16 @@ def conclude(draft: Draft, void: Operation) -> None:
         return
     action = draft.edit(action_of(void.name))
     if void.phase is Phase.FAILED:
-        action.waiting_since = draft.now
+        action.waiting_since, before = draft.now, draft.original(void.name)
+        is_news = before is not None and before.phase is Phase.OPEN
+        if is_news and action.surplus and not draft.plan.never_parks(action.name):
+            dispute(action, "it is done, and its other request could not be voided")
         return
-    number, void.withdraws = void.withdraws, 0
-    request = max(
-        (each for each in action.attempts if each.number <= number),
-        key=lambda each: each.number,
-        default=None,
-    )
+    request, void.withdraws = draft.run.request_of(void), 0
     if request is None:  # of a round long past
         return
-    action.voided_key, action.tolerated = request.key, False
+    if action.phase is not Phase.DONE or request.key == action.key:
+        action.voided_key, action.tolerated = request.key, False
     for each in action.in_doubt:
         # Under a key that the provider remembered, all requests were the one that is withdrawn.
         landed_by = (each.stopped_at or max(each.deadline, draft.now)) + each.settle
@@ -57,3 +57,17 @@ def conclude(draft: Draft, void: Operation) -> None:
 def _is_awaited(draft: Draft, action: Operation) -> bool:
     run = draft.run
     return is_wanted(run, action.name) and (not run.progress.cancelling or run.past_pivot)
+
+
+def _to_withdraw(draft: Draft, action: Operation) -> Attempt | None:
+    run, is_done = draft.run, action.phase is Phase.DONE
+    accepted = [each for each in (action.surplus if is_done else action.in_doubt) if each.accepted]
+    if not accepted or run.is_being_voided(action):
+        return None
+    latest = accepted[-1]
+    if action.void and run.operations[action.void].withdraws >= latest.number:
+        return None  # that was refused, so the outcome is left to the usual rules
+    if not all(each.accepted for each in action.having(Standing.RUNNING)):
+        return None
+    is_over = is_done or latest.standing is Standing.UNKNOWN or not _is_awaited(draft, action)
+    return latest if is_over else None

@@ -320,13 +320,15 @@ def _text(data: Any) -> str:
 
 def context_of(run: RunState, name: str, claim: Claim, **more: Any) -> Context:
     lookup, action = not isinstance(claim, Attempt), run.operations[action_of(name)]
+    # The action may be done under another key than that of the request that a void withdraws.
+    request = run.request_of(run.operations[name]) if action.void else None
     return Context(
         run_id=run.id,
         step=action_of(name) if run.plan.action(action.name) else step_of(name),
         attempt=run.operations[name].attempt_count if lookup else claim.number,
         command_key=keys.command_key(run.id, name, claim.number, lookup),
         idempotency_key=keys.idempotency_key(run.id, name, claim.key),
-        action_key=keys.idempotency_key(run.id, action.name, action.key),
+        action_key=keys.idempotency_key(run.id, action.name, (request or action).key),
         deadline=datetime.fromtimestamp(claim.deadline, UTC),
         event=None if action.event is None else event_of(run, action.event),
         round=action.round,

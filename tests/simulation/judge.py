@@ -78,6 +78,10 @@ def _follow_sleep(world, run, entry):
 
 
 def _nothing_is_left_open(world, run):
+    for operation in run.operations.values():
+        if run.plan.void(operation.name) and not operation.void:
+            if any(each.accepted for each in operation.surplus):
+                raise Violation(f"{operation.name} is done, and has left another request open")
     had_help = any(each.event == "parked" for run_id, each in world.history if run_id == run.id)
     for operation in () if had_help else run.operations.values():
         requests = {each.token for each in operation.attempts if each.accepted}

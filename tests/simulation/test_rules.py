@@ -70,6 +70,7 @@ RULES = {
     "a run that finishes early waits for what is in flight": drop_operand(1),
     "a run unwinds once its deadline has passed": never,
     "a void is sent for a request that is no longer awaited": never,
+    "a request that is open beside a success under another key is voided": never,
 }
 
 # Tried first, to spare the search. When the simulation changes, a test's output has the new seed.
