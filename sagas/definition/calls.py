@@ -374,9 +374,8 @@ def _data_of(said: object, storage: ValueSettings, secrets: list[Any]) -> str | 
         return untyped.encode(said.data, storage, "the data of Accepted")
     if not isinstance(said, Rejected):
         return None
-    stored = untyped.encode(said.data, storage, "the data of Rejected", secrets)
-    untyped.decode(stored, storage.keyring, secrets)
-    return stored
+    secrets += untyped.secrets_in(said.data)  # first, since the data may be refused
+    return untyped.encode(said.data, storage, "the data of Rejected", secrets)
 
 
 def _other_than_done(said: object) -> Answer | None:

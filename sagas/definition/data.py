@@ -1,10 +1,13 @@
 """Values that no annotation describes: the data of a rejection or an acceptance, and a carry."""
 
-from collections.abc import Mapping, Sequence
+from base64 import urlsafe_b64encode
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import cache
+from types import ModuleType
 from typing import Any
 from uuid import UUID
 
@@ -41,6 +44,27 @@ def encode(
 
 def decode(stored: str | None, keyring: Keyring, seen: list[Any] | None = None) -> Any:
     return None if stored is None else _codec().decode(stored, keyring, seen)
+
+
+def secrets_in(value: object) -> Iterator[Any]:
+    """As a keyring would open them. The value may be of any type, size or depth, or hold itself."""
+    seen: dict[int, object] = {}  # holds each, so that no id is used again
+    left = [value]
+    while left:
+        each = left.pop()
+        if isinstance(each, SECRETS):
+            plain = each.get_secret_value()
+            yield urlsafe_b64encode(plain).decode() if isinstance(plain, bytes) else plain
+        elif not isinstance(each, _Scalar | type | ModuleType) and id(each) not in seen:
+            seen[id(each)] = each
+            left += _inside(each)
+
+
+def _inside(value: object) -> list[object]:
+    if isinstance(value, list | tuple | set | frozenset | deque | ValuesView):
+        return list(value)
+    named = parts(value) or getattr(value, "__dict__", {})
+    return [*named, *named.values()]
 
 
 @cache

@@ -3,10 +3,11 @@
 import json
 from decimal import Decimal
 from enum import Enum
+from types import SimpleNamespace
 from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, PlainSerializer, SecretStr
+from pydantic import BaseModel, PlainSerializer, SecretBytes, SecretStr
 from pydantic_core import to_json
 
 import sagas
@@ -307,6 +308,30 @@ def test_data_that_cannot_be_stored_leaves_the_rejection_standing(sandbox):
     status = sandbox.run(saga, JOB)
     assert status.failure == Failure("a", "no", "c")
     assert "cannot be stored" in status.errors[0].traceback
+
+
+def holding_itself(secret):
+    data = [secret]
+    data.append(data)
+    return data
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"a": SecretStr("SEKRET"), "b": object()},
+        {"a": {SecretBytes(b"SEKRET")}, "b": "x" * 5_000_000},
+        {"a": SecretStr("SEKRET"), "b": "it was SEKRET"},
+        SimpleNamespace(a=SecretStr("SEKRET")),
+        holding_itself(SecretStr("SEKRET")),
+    ],
+)
+def test_a_secret_is_masked_whether_or_not_its_data_can_be_stored(sandbox, data):
+    saga = new_saga()
+    saga.step(name="a")(lambda: Rejected("no SEKRET", code="SEKRET", data=data))
+    status = sandbox.run(saga, JOB)
+    assert status.failure.reason == "no **********"
+    assert "SEKRET" not in repr((status.history, status.errors, sandbox.engine.runs))
 
 
 def test_a_field_called_failure_keeps_its_name(sandbox, calls):
