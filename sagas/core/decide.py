@@ -75,7 +75,7 @@ def decide(
         case InternalMessage(kind=MessageKind.NEWS):
             children.hear(draft, event)
         case InternalMessage(kind=MessageKind.UNDO):
-            stopping.undo_for_parent(draft)
+            stopping.undo_for_parent(draft, event)
         case InternalMessage(kind=MessageKind.FINISH):
             stopping.finish_for_parent(draft)
         case InternalMessage(kind=MessageKind.ADMIT):

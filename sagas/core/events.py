@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from sagas.core import keys
 from sagas.core.plan import Policy, Subscription
-from sagas.core.state import DEFAULT_PRIORITY, Child, Record, Shape, State
+from sagas.core.state import DEFAULT_PRIORITY, Child, Failure, Record, Shape, State
 
 
 class Outcome(StrEnum):
@@ -134,7 +134,8 @@ class InternalMessage(Struct, frozen=True, omit_defaults=True):
     subject: str = ""  # the parent's operation
     tenure: int = 0
     child: Child | None = None
-    results: str | None = None  # of a child that has failed, the data of its failure
+    results: str | None = None  # of a run that has failed or unwinds, the data of its failure
+    failure: Failure | None = None  # of a parent that unwinds
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A step's alternatives. The next is opened only when all before it are known not done."""
 
+from sagas.core import children
 from sagas.core.draft import Draft
 from sagas.core.moves import is_wanted
 from sagas.core.state import Operation, Phase, RunState
@@ -15,6 +16,10 @@ def fall_back(draft: Draft, failed: Operation) -> Operation | None:
         return None
     last = draft.edit(tried[-1].name)
     if len(tried) == len(names) or not is_wanted(run, following := names[len(tried)]):
+        return last
+    step = draft.plan.action(last.name)
+    # Rule: a child that was cancelled has no fallback.
+    if step and step.child and children.rules_out_fallback(last):
         return last
     last.fell_back = True
     draft.note("fell_back", last.name, detail=f"to {draft.open(following).name}")

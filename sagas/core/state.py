@@ -15,6 +15,7 @@ from sagas.core.plan import PREPARE, Plan, Subscription, action_of, handler_of, 
 FROM_APP = "event."
 LATER_EVENT = "flow.event[{}]"
 LATER_STEP = "flow.step[{}]"
+PARENT_FAILURE = "parent.failure"  # in a child, holds the data of its parent's failure
 DEFAULT_PRIORITY = 3  # 1 goes first
 
 
@@ -67,7 +68,7 @@ class Cause(StrEnum):
     FAILED = auto()  # it must succeed, and did not
     PIVOT = auto()  # the pivot succeeded after unwinding began
     STALLED = auto()  # a flow stood still past its deadline
-    CHILD = auto()  # its child run is parked
+    CHILD = auto()  # its child run is parked, or has reopened
     SUPERSEDED = auto()  # it succeeded, and so did its void or another alternative
 
 
@@ -87,11 +88,12 @@ class Code(StrEnum):
     TIMEOUT = auto()  # of a signal, or of a request that was then voided
     OUT_OF_ATTEMPTS = auto()
     OUT_OF_ROUNDS = auto()
+    KEY_TAKEN = auto()  # a child's, by another run
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a run unwinds, or a step falls back. `step` is None for a cancel or a deadline."""
+    """Why a run unwinds, or a step falls back. `step` is None if none of its own failed."""
 
     step: str | None
     reason: str
@@ -140,6 +142,7 @@ class Child(Struct, frozen=True, omit_defaults=True):
     reason: str = ""
     past_pivot: bool = False
     code: str = ""  # of its failure
+    cancelled: bool = False
 
 
 class Queued(Record):
@@ -488,7 +491,7 @@ class RunState(Record):
 
     def failure_data(self, failure: Failure | None) -> str | None:
         """Encoded."""
-        name = failure and failure.step
+        name = failure and (failure.step or PARENT_FAILURE)
         operation = name and (self.operations.get(name) or self.operations.get(name + PREPARE))
         return operation.refusal.data if operation and operation.refusal else None
 

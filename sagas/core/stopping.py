@@ -5,17 +5,30 @@ from math import inf
 from sagas.core import choreography, unwinding
 from sagas.core.draft import Draft
 from sagas.core.errors import Refused
-from sagas.core.events import Cancel, FinishRequested
+from sagas.core.events import Cancel, FinishRequested, InternalMessage
 from sagas.core.evidence import release
-from sagas.core.state import Cause, Code, Failure, Operation, Phase, RunState, State
+from sagas.core.state import (
+    PARENT_FAILURE,
+    Cause,
+    Code,
+    Failure,
+    Operation,
+    Phase,
+    Refusal,
+    RunState,
+    State,
+)
 
 _PASSING = (Cause.UNKNOWN, Cause.UNBOUND, Cause.STRANDED)
+_FOR_PARENT = "its parent run is unwinding"
 
 
 def cancel(draft: Draft, event: Cancel) -> None:
     if obstacle := obstacle_to_cancelling(draft.run):
         raise Refused(obstacle)
-    _cancel(draft, event.reason, event.by)
+    said = "cancelled" + (event.reason and f": {event.reason}")
+    draft.note("cancelled", detail=event.reason, by=event.by)
+    _give_up(draft, Failure(None, said, Code.CANCELLED))
 
 
 def obstacle_to_cancelling(run: RunState) -> str | None:
@@ -26,15 +39,20 @@ def obstacle_to_cancelling(run: RunState) -> str | None:
     return "the run has been told to finish" if run.finishing else None
 
 
-def undo_for_parent(draft: Draft) -> None:
+def undo_for_parent(draft: Draft, message: InternalMessage) -> None:
     """Also a completed run. One past its pivot goes on, and its parent hears how it ends."""
     run = draft.run
-    if not (
-        run.unwinding
-        or run.progress.cancelling
-        or any(each.phase is Phase.DONE for each in run.pivots)
-    ):
-        _cancel(draft, "its parent run is unwinding")
+    is_past_pivot = any(each.phase is Phase.DONE for each in run.pivots)
+    if run.unwinding or run.progress.cancelling or is_past_pivot:
+        return
+    draft.note("cancelled", detail=_FOR_PARENT)
+    if message.results:
+        kept = draft.open(PARENT_FAILURE)
+        kept.phase, kept.refusal = Phase.DONE, Refusal(data=message.results)
+    if why := message.failure:
+        _give_up(draft, Failure(None, f"{_FOR_PARENT}: {why}", why.code))
+    else:  # as release 0.1.0 sent it
+        _give_up(draft, Failure(None, f"cancelled: {_FOR_PARENT}", Code.CANCELLED))
 
 
 def deadline_of(run: RunState) -> float:
@@ -49,8 +67,7 @@ def check_deadline(draft: Draft) -> None:
     # Rule: a run unwinds once its deadline has passed.
     if draft.now >= deadline_of(draft.run):
         draft.note("deadline_passed")
-        draft.progress.cancelling = Failure(None, "its deadline passed", Code.DEADLINE)
-        unwind_if_cancelled(draft)
+        _give_up(draft, Failure(None, "its deadline passed", Code.DEADLINE))
 
 
 def unwind_if_cancelled(draft: Draft) -> bool:
@@ -77,11 +94,23 @@ def finish(draft: Draft, event: FinishRequested) -> None:
 
 
 def finish_for_parent(draft: Draft) -> None:
-    if not obstacle_to_finishing(draft.run):
-        finish(draft, FinishRequested("its parent run is finishing"))
+    if not _obstacle_to_ending_early(draft.run):
+        draft.note("finished", detail="its parent run is finishing")
+        _finish(draft, "")
 
 
 def obstacle_to_finishing(run: RunState) -> str | None:
+    """From outside."""
+    obstacle, parent = _obstacle_to_ending_early(run), run.progress.parent
+    if parent and not obstacle:
+        return (
+            f"the run is the step {parent.operation} of run {parent.run_id}, which would take it "
+            "for done; finish that run, or cancel this one"
+        )
+    return obstacle
+
+
+def _obstacle_to_ending_early(run: RunState) -> str | None:
     if run.plan.flow:
         return f"a flow ends with its event {run.plan.flow.completes}; emit that"
     if run.unwinding or (run.progress.cancelling and not run.past_pivot):
@@ -94,7 +123,7 @@ def obstacle_to_finishing(run: RunState) -> str | None:
 def finish_with(draft: Draft, operation: Operation) -> None:
     """For an action that is done, and whose handler said `Finish`."""
     run = draft.run
-    if not (operation.hold or run.is_being_voided(operation) or obstacle_to_finishing(run)):
+    if not (operation.hold or run.is_being_voided(operation) or _obstacle_to_ending_early(run)):
         draft.note("finished", operation.name)
         _finish(draft, operation.name)
 
@@ -122,10 +151,8 @@ def _obstacle_to_unwinding(run: RunState) -> str | None:
     return None
 
 
-def _cancel(draft: Draft, reason: str, by: str = "") -> None:
-    draft.note("cancelled", detail=reason, by=by)
-    said = "cancelled" + (reason and f": {reason}")
-    draft.progress.cancelling = Failure(None, said, Code.CANCELLED)
+def _give_up(draft: Draft, failure: Failure) -> None:
+    draft.progress.cancelling = failure
     unwind_if_cancelled(draft)
 
 

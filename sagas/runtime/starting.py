@@ -8,11 +8,11 @@ from celery import signals
 from msgspec.structs import replace
 
 from sagas.core.decide import decide
-from sagas.core.errors import Conflict, DefinitionError, InvalidInput
+from sagas.core.errors import Conflict, DefinitionError, InvalidInput, Refused
 from sagas.core.events import Answer, Outcome, Start
 from sagas.core.keys import task_name
 from sagas.core.plan import Plan
-from sagas.core.state import Parent, Progress, RunState
+from sagas.core.state import Code, Parent, Progress, RunState, State
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.calls import clipped
 from sagas.definition.choreography import Choreography
@@ -103,11 +103,14 @@ def start_child(spawn: Spawn, parent: RunState, operation: str, unit: UnitOfWork
     try:
         valid = spawn.saga.accept(spawn.input, unit.engine.settings.storage)
         [child] = start(spawn.saga, [valid], unit, origin, origin.is_repeat, spawn.results_are_read)
-    except (InvalidInput, Conflict) as error:
+    except InvalidInput as error:
         return Answer(Outcome.REJECTED, clipped(str(error)))
+    except (Conflict, Refused) as error:
+        return Answer(Outcome.REJECTED, clipped(str(error)), code=Code.KEY_TAKEN)
     if not child.created:  # undoing it would undo someone else's work
         hint = "; only a child that has failed gets a second try" * origin.is_repeat
-        return Answer(Outcome.REJECTED, f"its key already belongs to run {child.run_id}{hint}")
+        reason = f"its key already belongs to run {child.run_id}{hint}"
+        return Answer(Outcome.REJECTED, reason, code=Code.KEY_TAKEN)
     return Answer(Outcome.DONE, value="null", child=child.run_id)
 
 
@@ -134,7 +137,11 @@ class _Batch:
 
     def match_existing(self, execute: Execute, again: bool = False) -> None:
         for keys in self._unmatched():
-            for key, run in self._store.reads.find(self._saga.name, keys, execute).items():
+            found = self._store.reads.find(self._saga.name, keys, execute)
+            if again and (failed := [each.id for each in found.values() if each.has_failed]):
+                for each in self._store.reads.load(failed, execute).values():
+                    self._check_no_parent_goes_on(each.run, execute)
+            for key, run in found.items():
                 if again and run.has_failed:
                     # Two callers ask for the same one, and the unique index lets one have it.
                     self._generations[key] = run.generation + 1
@@ -182,6 +189,17 @@ class _Batch:
         before = Snapshot(run, 0, accepted.key, accepted.stored, 0, 0, 0, Inline({}, 0))
         change = Change(before, *decide(run, Start(), 0), 0)
         return NewRun(change, accepted.generated, accepted.labels, generation)
+
+    def _check_no_parent_goes_on(self, failed: RunState, execute: Execute) -> None:
+        """A parent may do its child's work another way, so only its own second try repeats that."""
+        run = failed
+        while parent := run.progress.parent:
+            run = self._store.reads.load([parent.run_id], execute)[parent.run_id].run
+            if not (self._origin.parent and run.state is State.FAILED):
+                raise Refused(
+                    f"this {self._saga.name} key belongs to run {failed.id}, which is part of the "
+                    f"{run.plan.saga} run {run.id}; once that has failed, start it with again=True"
+                )
 
     def _check_same(self, new: ValidInput, old: ValidInput | Existing, owner: str) -> None:
         if fields := self._saga.input.differences(new, old.stored, old.generated, self._keyring):

@@ -1,7 +1,7 @@
 """What must hold, read from the providers' ledger."""
 
 from sagas.core.plan import COMPENSATE, action_of, is_void
-from sagas.core.state import RESTING, Locking, Phase, State
+from sagas.core.state import RESTING, Code, Locking, Phase, State
 from tests.simulation.providers import Violation
 
 
@@ -14,6 +14,7 @@ def commit(world, run, effects):
         if entry.event == "claimed" and run.plan.action(entry.operation):
             _may_be_sent(world, run, run.operations[entry.operation])
         _follow_sleep(world, run, entry)
+        _follow_child(world, run, entry)
     if run.unwinding and run.id not in world.unwinding:
         world.unwinding.add(run.id)
         if any(world.providers.standing[run.id, name] for name in run.plan.pivots):
@@ -61,6 +62,19 @@ def _may_be_sent(world, run, action):
     if run.plan.deadline and attempt.claimed_at >= run.created_at + run.plan.deadline:
         if not run.past_pivot and run.progress.cursor < run.action_count:
             raise Violation(f"{name} was sent after the run's deadline")
+
+
+def _follow_child(world, run, entry):
+    operation = run.operations.get(entry.operation)
+    if not (operation and operation.child):
+        return
+    if entry.event == "fell_back":
+        failure = world.runs[operation.child.run_id].progress.failure
+        if failure.code == Code.CANCELLED:
+            raise Violation(f"{operation.name} fell back, and its child was cancelled")
+    elif operation.phase is Phase.FAILED and operation.child.state is not State.FAILED:
+        if run.state is not State.MANUAL_INTERVENTION:
+            raise Violation(f"the run is {run.state}, and knows that its child has reopened")
 
 
 def _follow_sleep(world, run, entry):

@@ -60,6 +60,8 @@ RULES = {
     "a revoked atomic attempt cannot commit": never,
     "a reply speaks for one attempt only if it cannot be another's": for_every_element,
     "a child's step is undone only once the child has failed": drop_operand(1),
+    "a parent parks while a child that it no longer waits for has reopened": never,
+    "a child that was cancelled has no fallback": never,
     "nothing is sent without the run's locks": drop_operand(1),
     "a round ends only when no attempt is in doubt": drop_operand(2),
     "a step has not ended while a fallback or a void of it is open": assume(True),
