@@ -13,6 +13,7 @@ from sagas.core import (
     replies,
     signals,
     stopping,
+    voids,
 )
 from sagas.core.advance import advance, stranded_at
 from sagas.core.draft import Draft
@@ -41,6 +42,8 @@ from sagas.core.events import (
     Work,
 )
 from sagas.core.state import Attempt, Cause, Claim, Operation, RunState
+
+_OF_EVERY_RUN = {Start, ClaimRequested, Report}
 
 
 def decide(
@@ -98,8 +101,10 @@ def decide(
         case Resolve():
             repairs.resolve(draft, event)
     advance(draft)
-    if isinstance(event, RetryRequested):
-        repairs.check_retry_helped(draft)
+    if type(event) not in _OF_EVERY_RUN:
+        voids.leave_to_newer_code(draft, isinstance(event, Tick))
+        if isinstance(event, RetryRequested):
+            repairs.check_retry_helped(draft)
     return draft.run, draft.effects()
 
 

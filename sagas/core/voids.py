@@ -6,6 +6,8 @@ from sagas.core.moves import UNWANTED, is_wanted
 from sagas.core.plan import action_of, is_void
 from sagas.core.state import Attempt, Cause, Code, Operation, Phase, Refusal, RunState, Standing
 
+MIN_RECHECK = 5  # seconds
+
 
 def begin(draft: Draft, action: Operation) -> None:
     name = draft.plan.void(action.name)
@@ -21,6 +23,20 @@ def goes_on_while_parked(run: RunState, void: Operation) -> bool:
     if not is_void(void.name) or void.hold:
         return False
     return bool(run.operations[action_of(void.name)].surplus)
+
+
+def leave_to_newer_code(draft: Draft, is_tick: bool) -> None:
+    """Has a worker look at a request for which this process has no void. That worker may have one.
+
+    It may be an old one too, so the run is looked at again, less often as the request ages.
+    """
+    run = draft.run
+    for action in run.live():
+        lacks_void = draft.plan.action(action.name) and not draft.plan.void(action.name)
+        request = _to_withdraw(draft, action) if lacks_void else None
+        if request and request.standing is Standing.RUNNING:
+            wait = max(MIN_RECHECK, (draft.now - request.claimed_at) / 4) if is_tick else 0
+            run.due_at = min(run.due_at, draft.now + wait)
 
 
 def conclude(draft: Draft, void: Operation) -> None:

@@ -63,3 +63,20 @@ def test_no_repair_completes_the_run_while_it_is_open(sandbox, calls, void, clos
         run.resolve("card", Done("paid"))
     sagas.reply(keys[1], Rejected()) if closed_by == "reply" else sandbox.advance(901)
     assert run.resolve("card", Done("paid")).state == "completed"
+
+
+@pytest.mark.parametrize("verb", ["cancel", "finish"])
+@pytest.mark.parametrize(("old_workers_for", "voided_within"), [(0, 0), (30, 10)])
+def test_a_void_that_the_caller_lacks_is_sent(sandbox, calls, verb, old_workers_for, voided_within):
+    def deploy():
+        saga = new_saga()
+        return saga, saga.step(name="card")(lambda: Accepted(3600))
+
+    run = deploy()[0].start(JOB)
+    sandbox.advance()
+    getattr(run, verb)()
+    if old_workers_for:
+        sandbox.advance(old_workers_for)
+    deploy()[1].void(lambda: calls.append("void"))
+    sandbox.advance(voided_within + 0.1)
+    assert calls == ["void"]
