@@ -3,7 +3,7 @@
 from math import inf
 from operator import attrgetter
 
-from sagas.core import keys
+from sagas.core import keys, rounds
 from sagas.core.draft import Draft
 from sagas.core.events import Admission, ClaimRequested
 from sagas.core.moves import Send, next_move
@@ -42,6 +42,9 @@ def _claim(draft: Draft, operation: Operation, event: ClaimRequested) -> bool:
         return False
     if operation.attempts and not event.lookup:
         if not event.guarded and any(each.guarded for each in operation.in_doubt):
+            return False
+        # Rule: no round is sent beyond the limit of the deployed code.
+        if rounds.refuse_if_over_limit(draft, operation):
             return False
         _leave_a_refused_key(operation)
     policy, now = draft.plan.policy(operation.name), draft.now

@@ -177,5 +177,6 @@ def _renew(draft: Draft, operation: Operation, not_done: bool = False) -> None:
     operation.renew_budget(not_done)
     if operation.phase is Phase.FAILED and operation.failure.code == Code.OUT_OF_ROUNDS:
         operation.key = operation.next_key  # the last round's would only get its answer again
+        operation.extra_round = True
     if operation.phase is not Phase.OPEN:
         operation.phase, operation.rejection, operation.refusal = Phase.OPEN, None, None

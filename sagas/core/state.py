@@ -239,6 +239,7 @@ class Operation(Record):
     resolved_not_done: bool | None = None  # None until a repair records it; 0.1.0 never did
     refusal: Refusal | None = None
     round: int = 1
+    extra_round: bool = False  # an operator has retried it when it was out of rounds
     carry: str | None = None  # encoded, from the round before
     data: str | None = None  # encoded, from its `Accepted`
     progress: tuple[float, float] | None = None  # done and total, as its handler last said

@@ -142,3 +142,22 @@ def test_wake_does_not_shorten_settle(sandbox):
     sandbox.advance(10)
     with pytest.raises(Refused, match="no delay"):
         run.wake()
+
+
+@pytest.mark.parametrize("fewer", [{"rounds": 2}, {}])
+def test_a_deploy_with_fewer_rounds_reaches_a_run_that_sleeps(sandbox, calls, fewer):
+    def deploy(**options):
+        saga = new_saga()
+        saga.step(name="ship", pivot=True)(lambda: None)
+        saga.step(name="card", **options)(
+            lambda ctx: calls.append(ctx.idempotency_key) or (Again(600) if len(calls) < 4 else 1)
+        )
+        return saga
+
+    run = deploy(rounds=5).start(JOB)
+    sandbox.advance(1500)
+    deploy(**fewer)
+    status = run.wait()
+    assert (status.failure.code, status.steps["card"].round, len(calls)) == ("out_of_rounds", 3, 3)
+    run.retry()
+    assert (run.wait().state, len(set(calls))) == ("completed", 4)

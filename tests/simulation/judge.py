@@ -51,7 +51,8 @@ def at_end(world):
 
 def _may_be_sent(world, run, action):
     attempt, name = action.attempts[-1], action.name
-    if action.round > max(1, run.plan.policy(name).rounds):
+    is_excepted = action.extra_round or len(action.in_doubt) > 1
+    if action.round > max(1, run.plan.policy(name).rounds) and not is_excepted:
         raise Violation(f"{name} has had more than its rounds")
     if attempt.claimed_at < world.asleep_until.get((run.id, name), 0):
         raise Violation(f"{name} was sent before its time, and nobody woke it")

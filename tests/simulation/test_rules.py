@@ -64,6 +64,7 @@ RULES = {
     "a child that was cancelled has no fallback": never,
     "nothing is sent without the run's locks": drop_operand(1),
     "a round ends only when no attempt is in doubt": drop_operand(2),
+    "no round is sent beyond the limit of the deployed code": never,
     "a step has not ended while a fallback or a void of it is open": assume(True),
     "only the alternative that took effect is compensated": drop_operand(1),
     "the success of a second alternative parks": never,

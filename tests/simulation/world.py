@@ -127,10 +127,13 @@ class World:
             self.spawn(operators.meddle, self)
         elif kind == "x":
             self.spawn(operators.signal, self)
-        elif kind == "p":  # a deploy makes a handler idempotent
+        elif kind == "p":  # a deploy makes a handler idempotent, and lowers every `rounds`
             name, policy = self.random.choice(list(self.plans.root.policies.items()))
             if self.plans.traits.get(("root", name)) == "local":
                 self.deployed[name] = replace(policy, idempotent=True)
+            for name, policy in (self.plans.root.policies | self.deployed).items():
+                if policy.rounds:
+                    self.deployed[name] = replace(policy, rounds=1)
 
     def freeze(self, actor):
         duration = self.random.choice([12, 50, 100, 400])
