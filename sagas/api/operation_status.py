@@ -1,6 +1,6 @@
 """A step, an item, a compensation or a handler, as a status shows it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from math import inf
@@ -80,7 +80,7 @@ class OperationStatuses:
             name,
             state,
             operation.attempt_count,
-            "" if state == "skipped" else operation.reason,
+            "" if run.finishing and operation.reason == UNWANTED else operation.reason,
             keys.idempotency_key(run.id, name, operation.key),
             compensation,
             items,
@@ -110,9 +110,7 @@ class OperationStatuses:
         is_settled = bool(tried) and tried[-1].phase is not Phase.OPEN
         state = "skipped" if run.is_stopping or is_settled else "waiting"
         if items:  # of a fallback, which has no operation for the whole list
-            states = {each.state for each in items}
-            order = ("unknown", "accepted", "running", "waiting", "done", "compensated", "failed")
-            state = next((each for each in order if each in states), "skipped")
+            state = _state_of_all(items)
         reason = preparing.reason if preparing and state == "waiting" else ""
         return OperationStatus(name, state, reason=reason, items=items, fallback_for=before)
 
@@ -130,8 +128,10 @@ class OperationStatuses:
         if running := operation.having(Standing.RUNNING):
             return "accepted" if running[-1].accepted else "running"
         if operation.phase is Phase.FAILED:
-            is_skipped = operation.reason == UNWANTED and self._run.finishing
-            return "skipped" if is_skipped else "failed"
+            if items and self._run.finishing:  # cut short, and what its items did stands
+                standing = (self._run.standing_for(each.name) for each in items)
+                return _state_of_all(self.of(each.name) for each in standing if each)
+            return "skipped" if operation.reason == UNWANTED and states <= {"skipped"} else "failed"
         if operation.phase is Phase.SKIPPED:
             return "skipped"
         if operation.in_doubt:
@@ -144,7 +144,7 @@ class OperationStatuses:
             until = expires_at(self._run, step, operation)
         elif state == "waiting" and operation.attempt_at > self._now:
             until = operation.attempt_at
-        elif state == "accepted":
+        elif state == "accepted" and operation.attempts:  # a list has none of its own
             until = operation.having(Standing.RUNNING)[-1].deadline
         return moment(until)
 
@@ -162,6 +162,12 @@ class OperationStatuses:
     @cached_property
     def _live_progress(self) -> Mapping[str, tuple[float, float]]:
         return self._read_progress()
+
+
+def _state_of_all(items: Iterable[OperationStatus]) -> str:
+    states = {each.state for each in items}
+    order = ("unknown", "accepted", "running", "waiting", "done", "compensated", "failed")
+    return next((each for each in order if each in states), "skipped")
 
 
 def moment(time: float) -> datetime | None:

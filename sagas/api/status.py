@@ -151,8 +151,8 @@ class Status:
 
     @property
     def finished_early(self) -> bool:
-        """Whether `Finish` or `run.finish()` has ended it, or is ending it."""
-        return self._snapshot.run.finishing
+        """Whether `Finish` or `run.finish()` has completed it."""
+        return self._snapshot.run.finishing and self.state is State.COMPLETED
 
     @cached_property
     def steps(self) -> dict[str, OperationStatus]:

@@ -17,6 +17,8 @@ def fall_back(draft: Draft, failed: Operation) -> Operation | None:
     last = draft.edit(tried[-1].name)
     if len(tried) == len(names) or not is_wanted(run, following := names[len(tried)]):
         return last
+    if run.progress.cancelling and last.name in draft.plan.pivots:  # it waited only for this
+        return last
     step = draft.plan.action(last.name)
     # Rule: a child that was cancelled has no fallback.
     if step and step.child and children.rules_out_fallback(last):

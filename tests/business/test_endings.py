@@ -343,3 +343,46 @@ def test_a_field_called_failure_keeps_its_name(sandbox, calls):
     saga.step(name="b")(lambda: Rejected())
     sandbox.run(saga, JOB)
     assert calls == ["theirs"]
+
+
+@pytest.mark.parametrize("by_fallback", [False, True])
+def test_a_list_that_is_cut_short_shows_what_its_items_did(sandbox, by_fallback):
+    saga = new_saga()
+    answers = {1: Rejected() if by_fallback else "paid", 2: Accepted(60)}
+    step = saga.step(name="pay", each={"items": "items"}, concurrency=1)(
+        lambda items: answers[items]
+    )
+    step.void(lambda: None)
+    step.fallback(name="debit")(lambda: "paid")
+    run = saga.start({"key": "k", "items": [1, 2, 3]})
+    sandbox.advance()
+    status = run.finish()
+    assert (status.state, status.finished_early) == ("pending", False)
+    assert status.steps["pay"].state == "accepted"
+    status = run.wait()
+    assert (status.finished_early, status.steps["pay"].state) == (True, "done")
+    assert (status.steps["pay"].reason, status.result("pay")) == ("", ["paid", None, None])
+
+
+def test_a_pivot_that_decides_a_deadline_does_not_fall_back(sandbox, calls):
+    saga = new_saga(deadline=60)
+    step = saga.step(name="card", pivot=True)(
+        lambda ctx: calls.append(ctx.idempotency_key) or Accepted(600)
+    )
+    step.fallback(name="debit")(lambda: None)
+    run = saga.start(JOB)
+    sandbox.advance(120)
+    sagas.reply(calls[0], Rejected())
+    status = run.wait()
+    assert (status.failure.code, states(status)) == (
+        "deadline",
+        {"card": "failed", "debit": "skipped"},
+    )
+    assert "fell_back" not in [each.event for each in status.history]
+
+
+def test_a_step_that_a_cancel_has_voided_is_skipped(sandbox, calls):
+    run = challenge(calls).start(JOB)
+    sandbox.advance()
+    run.cancel()
+    assert states(run.wait()) == {"charge": "skipped", "ship": "skipped"}
