@@ -12,7 +12,6 @@ from sagas.api.status import Basis, Status
 from sagas.console.paging import ITEMS_PAGE, STEPS_PAGE, Paging, Window, page_of
 from sagas.console.wording import utc
 from sagas.core.errors import SagaError
-from sagas.core.moves import UNWANTED
 from sagas.core.plan import action_of, handler_of, item_of
 from sagas.core.state import Phase
 from sagas.definition.arguments import Arguments
@@ -67,12 +66,10 @@ def fan_outs(status: Status, window: Window, values: bool) -> list[Listing]:
 
 
 def state_of(operation: OperationStatus, parked: Collection[str]) -> str:
-    """What an operator would call it. A parked child is not running, and a step that was given
-    up because its run stopped did not fail."""
+    """What an operator would call it. A parked child is not running."""
     if operation.name in parked and operation.state in ("waiting", "running"):
         return "parked"
-    is_dropped = operation.state == "failed" and operation.reason == UNWANTED
-    return "skipped" if is_dropped and not operation.items else operation.state
+    return operation.state
 
 
 def advance_of(operation: OperationStatus) -> str:

@@ -132,8 +132,10 @@ def report(status, moment):
         # 0.1.0 gave no time for an accepted step, and had a step that will never begin wait.
         waits = waits and each.state != "accepted"
         never_begun = each.state == "skipped" and status.failure and not each.idempotency_key
+        # It had a step fail that was given up because its run unwinds.
+        state = "failed" if each.state == "skipped" and each.reason else each.state
         return _filled(
-            state="waiting" if never_begun else each.state,
+            state="waiting" if never_begun else state,
             attempts=each.attempts,
             reason=each.reason,
             key=each.idempotency_key,
