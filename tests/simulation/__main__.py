@@ -13,7 +13,8 @@ BLOCK = 500
 
 
 def play(seed):
-    world = World(seed)
+    """A function in place of a seed gives a staged world."""
+    world = seed() if callable(seed) else World(seed)
     try:
         world.play()
     except Exception as error:

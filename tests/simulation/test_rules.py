@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from tests.simulation import mutations
+from tests.simulation import mutations, staged
 from tests.simulation.__main__ import play
 from tests.simulation.mutations import (
     also_call_body_of,
@@ -86,6 +86,14 @@ FOUND_LATE = {
     "a compensation waits for stragglers": 3721,
     "nothing is sent without the run's locks": 2825,
     REJECTED: 2302,
+    "a child that was cancelled has no fallback": 11186,
+    "no round is sent beyond the limit of the deployed code": staged.fewer_rounds_during_a_wait,
+    "a request that is open beside a success under another key is voided": (
+        staged.late_success_beside_an_open_round
+    ),
+    "a parent parks while a child that it no longer waits for has reopened": (
+        staged.late_success_in_a_failed_child
+    ),
 }
 
 
