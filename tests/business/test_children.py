@@ -39,7 +39,10 @@ def test_a_parent_stands_still_while_its_child_has_reopened(sandbox, calls, dept
 
 def test_a_parent_has_no_second_try_while_its_child_has_reopened(sandbox, calls):
     _, parent = family(calls, Rejected, [None, TryAgain(after=600)].pop)
-    assert sandbox.run(parent, JOB).state == "failed"
+    run = parent.start(JOB)
+    sandbox.advance()
+    sagas.reply(calls[0], Rejected())
+    assert run.wait().state == "failed"
     sagas.reply(calls[0], Done())
     sandbox.advance(1)
     assert not parent.start(JOB, again=True).created
