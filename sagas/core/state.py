@@ -9,12 +9,13 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from sagas.core.plan import PREPARE, Plan, Subscription, handler_of, is_hook
+from sagas.core.plan import PREPARE, Plan, Subscription, action_of, handler_of, is_hook
 
 # A flow's operations without a handler: an application's event, and the records of a long flow.
 FROM_APP = "event."
 LATER_EVENT = "flow.event[{}]"
 LATER_STEP = "flow.step[{}]"
+PARENT_FAILURE = "parent.failure"  # in a child, holds the data of its parent's failure
 DEFAULT_PRIORITY = 3  # 1 goes first
 
 
@@ -67,7 +68,7 @@ class Cause(StrEnum):
     FAILED = auto()  # it must succeed, and did not
     PIVOT = auto()  # the pivot succeeded after unwinding began
     STALLED = auto()  # a flow stood still past its deadline
-    CHILD = auto()  # its child run is parked
+    CHILD = auto()  # its child run is parked, or has reopened
     SUPERSEDED = auto()  # it succeeded, and so did its void or another alternative
 
 
@@ -87,11 +88,12 @@ class Code(StrEnum):
     TIMEOUT = auto()  # of a signal, or of a request that was then voided
     OUT_OF_ATTEMPTS = auto()
     OUT_OF_ROUNDS = auto()
+    KEY_TAKEN = auto()  # a child's, by another run
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a run unwinds, or a step falls back. `step` is None for a cancel or a deadline."""
+    """Why a run unwinds, or a step falls back. `step` is None if none of its own failed."""
 
     step: str | None
     reason: str
@@ -140,6 +142,7 @@ class Child(Struct, frozen=True, omit_defaults=True):
     reason: str = ""
     past_pivot: bool = False
     code: str = ""  # of its failure
+    cancelled: bool = False
 
 
 class Queued(Record):
@@ -236,6 +239,7 @@ class Operation(Record):
     resolved_not_done: bool | None = None  # None until a repair records it; 0.1.0 never did
     refusal: Refusal | None = None
     round: int = 1
+    extra_round: bool = False  # an operator has retried it when it was out of rounds
     carry: str | None = None  # encoded, from the round before
     data: str | None = None  # encoded, from its `Accepted`
     progress: tuple[float, float] | None = None  # done and total, as its handler last said
@@ -277,6 +281,12 @@ class Operation(Record):
     @property
     def in_doubt(self) -> list[Attempt]:
         return self.having(Standing.RUNNING, Standing.UNKNOWN) if self.attempts else []
+
+    @property
+    def surplus(self) -> list[Attempt]:
+        """The attempts that may yet take effect, though it is done under another key."""
+        others = [each for each in self.in_doubt if each.key != self.key]
+        return others if self.phase is Phase.DONE else []
 
     @property
     def is_running(self) -> bool:
@@ -475,9 +485,14 @@ class RunState(Record):
     def is_being_voided(self, action: Operation) -> bool:
         return bool(action.void) and self.operations[action.void].phase is Phase.OPEN
 
+    def request_of(self, void: Operation) -> Attempt | None:
+        """What it withdraws, unless that was in a round long past. None for any but a void."""
+        sent = self.operations[action_of(void.name)].attempts if void.withdraws else ()
+        return next((each for each in reversed(sent) if each.number <= void.withdraws), None)
+
     def failure_data(self, failure: Failure | None) -> str | None:
         """Encoded."""
-        name = failure and failure.step
+        name = failure and (failure.step or PARENT_FAILURE)
         operation = name and (self.operations.get(name) or self.operations.get(name + PREPARE))
         return operation.refusal.data if operation and operation.refusal else None
 
