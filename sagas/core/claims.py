@@ -25,6 +25,19 @@ def take(draft: Draft, event: ClaimRequested) -> None:
         _claim(draft, operation, event)
 
 
+def extend(draft: Draft, event: ClaimRequested) -> bool:
+    """A service asks again for what it claimed ahead, when that handler turns out slow."""
+    operation = draft.run.operations.get(event.operation)
+    claim = operation and operation.claim(event.token)
+    if not claim or event.ahead or not draft.plan.policy(event.operation).remote:
+        return False
+    if is_short := claim.lease_until < claim.deadline:
+        edited = draft.edit(event.operation).claim(event.token)
+        assert edited
+        edited.lease_until = claim.deadline
+    return is_short
+
+
 def take_up_offer(draft: Draft, operation: Operation, work: Queued) -> bool:
     """Whether the worker that is reporting has claimed this, so that it need not be queued."""
     offer, policy = draft.offer, draft.plan.policy(operation.name)
@@ -45,8 +58,9 @@ def _claim(draft: Draft, operation: Operation, event: ClaimRequested) -> bool:
             return False
         _leave_a_refused_key(operation)
     policy, now = draft.plan.policy(operation.name), draft.now
-    # Another service renews no lease, so its claim lasts until the deadline.
-    lease_until = now + (policy.timeout if policy.remote else event.lease)
+    # Another service renews no lease, so its claim lasts until the deadline. One that is made ahead
+    # lapses sooner, or a machine that is lost would hold up runs that it had not begun.
+    lease_until = now + (policy.timeout if policy.remote and not event.ahead else event.lease)
     quiet = operation.quiet_at(policy.settle) <= now
     # A late error can put an attempt under an earlier key in doubt again.
     key = operation.in_doubt[0].key if event.lookup else operation.key

@@ -61,9 +61,10 @@ def decide(
                 draft.offer = offer
             _hear(draft, event)
         case ClaimRequested():
-            if not is_queued(run, event):
+            if is_queued(run, event):
+                claims.take(draft, event)
+            elif not claims.extend(draft, event):
                 return run, Effects()
-            claims.take(draft, event)
         case Start():
             draft.note("started")
         case Reply():

@@ -72,6 +72,7 @@ class ClaimRequested(Record):
     token: str
     lease: float
     guarded: bool = False
+    ahead: bool = False  # a service will not enter its handler at once
 
 
 class Report(Record, tag=True):

@@ -53,7 +53,7 @@ class Policy:
             and self.attempts > 1
             and self.key_ttl >= 10 * (self.timeout + self.settle)
         )
-        return resendable and not (self.atomic or self.remote or self.limited)
+        return resendable and not (self.atomic or self.limited)
 
     @cached_property
     def limited(self) -> bool:

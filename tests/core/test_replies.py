@@ -110,6 +110,16 @@ def test_a_remote_attempt_lasts_until_its_deadline():
     assert d.state == PARKED
 
 
+@pytest.mark.parametrize("asks_again", [False, True])
+def test_a_remote_claim_made_ahead_lapses_unless_its_service_asks_again(asks_again):
+    d = Driver(remote="s.b", idempotent=True)
+    d.apply(ClaimRequested("b", False, 1, "token", LEASE, ahead=True))
+    for ahead in (True, not asks_again):
+        d.apply(ClaimRequested("b", False, 1, "token", LEASE, ahead=ahead))
+    d.wait(TIMEOUT - 1)
+    assert d.queued == ([] if asks_again else ["b"])
+
+
 def test_a_request_for_a_claim_that_comes_after_its_withdrawal_is_not_granted():
     d = Driver(remote="s.b")
     d.apply(Report("b", "token", Answer(Outcome.HANDED_BACK)))

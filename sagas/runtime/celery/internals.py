@@ -88,6 +88,10 @@ def rate_limited(consumer: Any) -> frozenset[str]:
     return frozenset(name for name, limit in buckets.items() if limit and name.startswith("sagas."))
 
 
+def is_rate_limited(consumer: Any, task: str) -> bool:
+    return bool(consumer.task_buckets.get(task))
+
+
 def sends_task_events(consumer: Any) -> bool:
     events = consumer.event_dispatcher
     return bool(events and events.enabled and "task" in (events.groups or ["task"]))
