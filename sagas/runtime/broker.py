@@ -46,6 +46,21 @@ class BrokerUnavailable(Exception):
     pass
 
 
+class Bursts:
+    """Tells when there is too much for a queue to send each its own message."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._recent: dict[str, deque[float]] = defaultdict(partial(deque, maxlen=size))
+
+    def add(self, queue: str, count: int) -> bool:
+        """Returns whether the queue was in a burst before these."""
+        recent, now = self._recent[queue], monotonic()
+        in_burst = len(recent) == self._size and now - recent[0] < LINGER
+        recent.extend([now] * min(count, self._size))
+        return in_burst
+
+
 class Broker:
     def __init__(self, app: Celery, confirms: bool = False) -> None:
         """With `confirms`, RabbitMQ acknowledges each message."""
@@ -56,7 +71,7 @@ class Broker:
         self._declared: set[str] = set()
         self._busy_since: float | None = None
         self._failing = False
-        self._recent: dict[str, deque[float]] = defaultdict(partial(deque, maxlen=BURST))
+        self._bursts = Bursts(BURST)
         self._lingering: dict[str, Wakeup] = {}
         self._events: deque[dict[str, Any]] = deque(maxlen=MAX_EVENTS)
         self._events_due = False
@@ -66,14 +81,11 @@ class Broker:
         by_queue: dict[str, list[Work]] = defaultdict(list)
         for work in ready:
             by_queue[work.queue].append(work)
-        messages, now = [], monotonic()
+        messages = []
         with self._lock:
             for queue, some in by_queue.items():
-                recent = self._recent[queue]
-                in_burst = len(recent) == BURST and now - recent[0] < LINGER
-                recent.extend([now] * min(len(some), BURST))
                 wakeup = Wakeup(queue, some[0].task, max(each.timeout for each in some))
-                if in_burst:
+                if self._bursts.add(queue, len(some)):
                     self._linger(wakeup, at)
                 elif len(some) > BURST or not named:
                     messages.append(wakeup.message(at))

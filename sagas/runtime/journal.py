@@ -3,13 +3,15 @@
 When many runs are claimed at once, the file says which handlers were entered and what they
 answered. So a crash makes only the attempt that was running unknown. The file also keeps the
 reports of a process that reaches its time limit while the database is away.
+
+A service has no database, and files its claims under each command's address in place of a run's id.
 """
 
 import fcntl
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -104,10 +106,10 @@ class Journal:
         return file
 
 
-def folder_for(database: str) -> Path:
+def folder_for(server: str) -> Path:
     """Shared by this user's workers until the machine restarts, when unsynced lines may be lost."""
     boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else token_hex()
-    name = sha256(f"{os.getuid()} {boot} {database}".encode()).hexdigest()[:24]
+    name = sha256(f"{os.getuid()} {boot} {server}".encode()).hexdigest()[:24]
     folder = Path(tempfile.gettempdir(), f"celery-sagas-{name}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
@@ -117,21 +119,29 @@ def folder_for(database: str) -> Path:
 
 def recover(engine: Engine, folder: Path) -> None:
     """Stores what is in the files whose writers have ended."""
+
+    def store(found: Mapping[str, Unstored]) -> None:
+        for run_id, unstored in found.items():
+            try:
+                engine.announce([unstored.store(engine, run_id)], wait=False)
+            except UNAVAILABLE:
+                raise
+            except Exception as error:
+                if not isinstance(error, NotFound):
+                    log_damage(run_id, error)
+
+    drain(folder, store)
+
+
+def drain(folder: Path, take: Callable[[Mapping[str, Unstored]], None]) -> None:
+    """Gives `take` each file whose writer has ended, and deletes it unless that raises."""
     folder.mkdir(mode=0o700, exist_ok=True)  # in case old temporary files were cleaned up
     for path in folder.glob("*.journal"):
         with suppress(BlockingIOError, FileNotFoundError), path.open() as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.fstat(file.fileno()).st_nlink:  # its writer has given it up meanwhile
-                continue
-            for run_id, unstored in _read(file).items():
-                try:
-                    engine.announce([unstored.store(engine, run_id)], wait=False)
-                except UNAVAILABLE:
-                    raise
-                except Exception as error:
-                    if not isinstance(error, NotFound):
-                        log_damage(run_id, error)
-            path.unlink()
+            if os.fstat(file.fileno()).st_nlink:  # or its writer has given it up meanwhile
+                take(_read(file))
+                path.unlink()
 
 
 def _read(lines: Iterable[str]) -> dict[str, Unstored]:

@@ -11,7 +11,8 @@ WAKE_TASK = "sagas.wake"
 SENT_AT, QUEUE = "sagas_sent_at", "sagas_queue"  # headers
 # In the third part of a task message's body, which neither Flower nor Celery's logs show.
 COMMAND = "sagas_command"
-REMOTE_MARGIN = 20  # seconds to ask for the claim, and for the receipt of the report
+# Seconds for the commands before it in its list, for its grant, and for the receipt of its report.
+REMOTE_MARGIN = 22
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Wakeup(NamedTuple):
 
 
 def message_for(work: Work, at: float, command: str = "", resent: bool = False) -> TaskMessage:
-    """Named and keyed as the attempt's own task."""
+    """Named and keyed as the attempt's own task. `command` is a list that begins with its own."""
     args, task_id = (work.run_id, work.operation, work.number), work.id
     if resent:
         task_id += f":{uuid4().hex[:8]}"

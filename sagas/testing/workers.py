@@ -21,8 +21,8 @@ from sagas.runtime import coordinator, registry
 from sagas.runtime.attempts import Job, job_in
 from sagas.runtime.celery import in_place, service
 from sagas.runtime.executor import Executor, Slot
-from sagas.runtime.remote import commands, inbox
-from sagas.runtime.remote.envelopes import Address, Grant
+from sagas.runtime.remote import commands, stubs
+from sagas.runtime.remote.envelopes import Grant
 from sagas.runtime.scheduler import Scheduler
 from sagas.store.tables import runs
 from sagas.store.work import Ready
@@ -184,9 +184,9 @@ class Workers:
             return
         is_stubbed = self.stubs.has(work.saga, work.operation)
         guarded = not is_stubbed and bool(_participant(work).barrier) and not work.lookup
-        address = Address(**{name: getattr(work, name) for name in Address.model_fields})
         token = f"{next(self._numbers):016x}"
-        if grant := inbox.claim_for_service(engine, address, token, guarded):
+        asked = ClaimRequested(work.operation, work.lookup, work.number, token, 0, guarded)
+        if grant := stubs.grant_in(engine, engine.apply(work.run_id, asked).after.run, token):
             job = job_in(engine.load(work.run_id), token)
             self._hold([job] if job else [], executor, (work, grant))
 
@@ -302,7 +302,7 @@ class Workers:
         with framework.around_handler():
             barrier = None if work.lookup else served.barrier
             answer = service.call_participant(job.call, barrier, grant, engine.framework)
-        return inbox.reported(engine, command.address, answer)
+        return stubs.reported(engine, command.address, answer)
 
 
 def _participant(work: Work) -> service.Served:

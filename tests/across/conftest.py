@@ -17,7 +17,9 @@ class Services(Cluster):
         super().configure(**{"saga_service_keys": keys} | config)
         self.module, self.sagas = "tests.apps.across.main", definitions.define()
 
-    def service(self, *queues, url=None, keys=True, pool="threads", concurrency=16, **env):
+    def service(
+        self, *queues, url=None, keys=True, pool="threads", concurrency=16, options=(), **env
+    ):
         """Participants, with the broker's address and nothing else of the saga's settings."""
         config = {"broker_url": url or self.broker.url}
         if keys:
@@ -26,7 +28,7 @@ class Services(Cluster):
         queues = ",".join(queues or ("inventory", "payments", "shipping"))
         module, self.module = self.module, "tests.apps.across.service"
         try:
-            return self.worker("-Q", queues, pool=pool, concurrency=concurrency, **env)
+            return self.worker("-Q", queues, *options, pool=pool, concurrency=concurrency, **env)
         finally:
             self.module = module
 

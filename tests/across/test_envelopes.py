@@ -7,7 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sagas.runtime.remote.envelopes import Address, Command, Malformed, Request, Response, parse
+from sagas.runtime.remote.envelopes import (
+    MAX_LIST,
+    MAX_LIST_SIZE,
+    Address,
+    Command,
+    Malformed,
+    Request,
+    Response,
+    in_lists,
+    parse,
+    parse_list,
+)
 
 ADDRESS = {
     "run_id": "00000000-0000-7000-8000-000000000001",
@@ -56,3 +67,19 @@ def test_noise_is_malformed_and_is_not_quoted(kind, noise):
     with pytest.raises(Malformed) as refusal:
         parse(kind, noise)
     assert (refusal.value.args, refusal.value.__context__) == ((), None)
+
+
+@given(st.dictionaries(names, anything), st.binary().filter(lambda noise: b"\n" not in noise))
+def test_a_malformed_item_spoils_no_other(data, noise):
+    line = Command(address=Address(**ADDRESS), data=data).model_dump_json().encode()
+    commands, malformed = parse_list(Command, b"\n".join([line, noise, line]))
+    assert ([json.dumps(each.data) for each in commands], malformed) == ([json.dumps(data)] * 2, 1)
+
+
+@given(st.lists(st.sampled_from([1, 1, 1, 100_000, 300_000]), max_size=20), st.integers(0, 250))
+def test_a_list_is_bounded_and_a_large_item_goes_alone(sizes, small):
+    lines = ["x" * size for size in [1] * small + sizes]
+    lists = list(in_lists(lines))
+    assert [line for each in lists for line in each] == lines
+    assert all(0 < len(each) <= MAX_LIST for each in lists)
+    assert all(len("\n".join(each)) <= MAX_LIST_SIZE for each in lists if len(each) > 1)

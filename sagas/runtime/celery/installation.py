@@ -77,6 +77,7 @@ def _before_includes(instance: Any, options: dict[str, Any], **_: Any) -> None:
 
 
 def _join_worker(sender: Any, **_: Any) -> None:
+    from sagas.runtime.celery.service_worker import ServiceBootstep
     from sagas.runtime.celery.worker import WorkerBootstep
 
     if engine := _engine_of(sender.app):
@@ -89,6 +90,8 @@ def _join_worker(sender: Any, **_: Any) -> None:
     elif service.served:
         with fatal():
             read_services(sender.app)
+    if service.served:
+        sender.app.steps["worker"].add(ServiceBootstep)
     if engine or service.served:
         with fatal():
             _refuse_async_under_gevent(sender, engine)

@@ -24,6 +24,7 @@ from sagas.runtime.engine import Engine
 from sagas.runtime.logs import fatal, logger
 from sagas.runtime.messages import QUEUE, SENT_AT, Wakeup
 from sagas.runtime.poller import Poller
+from sagas.runtime.remote import envelopes
 from sagas.runtime.remote.inbox import Inbox
 from sagas.store.failures import UNAVAILABLE
 
@@ -66,9 +67,10 @@ class WorkerBootstep(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, worker: Any) -> None:
         if internals.is_threads(worker.pool_cls):
             tasks.use_threads(self.engine, worker.pool)
-        Thread(target=self._poll, name="sagas-poller", daemon=True).start()
         if self._inbox.queues:
+            envelopes.build_models()
             Thread(target=self._inbox.serve, name="sagas-inbox", daemon=True).start()
+        Thread(target=self._poll, name="sagas-poller", daemon=True).start()
 
     def close(self, worker: Any) -> None:
         self._begin_stopping()

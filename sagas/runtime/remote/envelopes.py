@@ -1,20 +1,27 @@
-"""What crosses the broker between a saga and a service. Users' data has a field of its own."""
+"""What crosses the broker between a saga and a service. Users' data has a field of its own.
 
+A message is a list, with one line of JSON for each item. So each is read, or dropped, by itself.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from kombu import Queue
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 
 from sagas.core.events import Answer, Outcome
-from sagas.core.keys import task_name
+from sagas.core.keys import command_key, task_name
 from sagas.definition.calls import MAX_CODE, MAX_REASON
-from sagas.definition.context import Event
+from sagas.definition.context import Context, Event
 from sagas.definition.durations import LONGEST
 from sagas.definition.tracebacks import MAX_TRACEBACK
 
 T = TypeVar("T", bound=BaseModel)
 
 RESPONSES = "sagas.responses."
+MAX_LIST = 100  # items in a message
+MAX_LIST_SIZE = 256 * 1024  # characters; a larger item goes alone
 
 Uuid = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:\[\]-]{1,200}$")]
@@ -43,6 +50,10 @@ class Address(Envelope):
     number: Count
 
     @property
+    def id(self) -> str:
+        return command_key(self.run_id, self.operation, self.number, self.lookup)
+
+    @property
     def task(self) -> str:
         return task_name(self.saga, self.operation, self.lookup)
 
@@ -54,6 +65,7 @@ class Command(Envelope):
     headers: str = ""  # the run's, encoded
     carry: str | None = None  # encoded
     untyped: dict[str, str] = {}  # the arguments that are a "failure" or "data"
+    ahead: bool = False  # it may be claimed before its handler can begin
 
 
 class Said(Envelope):
@@ -76,7 +88,7 @@ class Said(Envelope):
 
     @property
     def answer(self) -> Answer:
-        return Answer(**dict(self))
+        return Answer(**vars(self))
 
 
 class ClaimRequest(Envelope):
@@ -85,6 +97,7 @@ class ClaimRequest(Envelope):
     token: Token
     guarded: bool
     sent_at: float = 0  # of the command, which shows how far the service has come
+    ahead: bool = False  # its handler waits for others
 
 
 class ReportRequest(Envelope):
@@ -108,6 +121,7 @@ class Request(Envelope):
     id: Token
     respond_to: Annotated[str, Field(pattern=r"^sagas\.responses\.[0-9a-f]{16}$")]
     body: Annotated[ClaimRequest | ReportRequest | ReplyRequest, Field(discriminator="kind")]
+    room: Count = 0  # for so many such commands in one message; 0 if it cannot tell
 
 
 class Grant(Envelope):
@@ -129,11 +143,20 @@ class Grant(Envelope):
     round: Count = 1
 
 
+CONTEXT = tuple(name for name in Grant.model_fields if name in Context.__dataclass_fields__)
+
+
 class Response(Envelope):
     id: Token
     grant: Grant | None = None
     changed: bool = False
     error: tuple[str, str] | None = None  # its type and message
+
+
+def build_models() -> None:
+    """Before a worker's threads use them. A child forked during a build inherits its held lock."""
+    for model in Envelope.__subclasses__():
+        model.model_rebuild()
 
 
 def parse(kind: type[T], text: object) -> T:
@@ -143,6 +166,31 @@ def parse(kind: type[T], text: object) -> T:
     except ValidationError:
         pass
     raise Malformed  # out here, so that the error which quotes the message is not chained
+
+
+def parse_list(kind: type[T], text: object) -> tuple[list[T], int]:
+    """The items, and how many more were malformed."""
+    lines: list[Any] = [text]
+    if isinstance(text, str | bytes):
+        lines = (text.encode(errors="replace") if isinstance(text, str) else text).split(b"\n")
+    items = []
+    for line in lines:
+        with suppress(Malformed):
+            items.append(parse(kind, line))
+    return items, len(lines) - len(items)
+
+
+def in_lists(lines: Iterable[str], most: int = MAX_LIST) -> Iterator[list[str]]:
+    """Divides items, in order, among messages."""
+    some, size = list[str](), 0
+    for line in lines:
+        if some and (len(some) >= most or size + len(line) > MAX_LIST_SIZE):
+            yield some
+            some, size = [], 0
+        some.append(line)
+        size += len(line) + 1
+    if some:
+        yield some
 
 
 def inbox_of(saga: str) -> Queue:

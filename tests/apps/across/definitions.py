@@ -128,6 +128,7 @@ def define():
         remote("remote_later", remote="billing.accept"),
         remote("remote_mismatched", remote="billing.greedy"),
         remote("remote_unserved", remote="billing.missing"),
+        remote("remote_limited", max_in_flight=2),
         guarded("guarded", timeout=60),
         guarded("guarded_hasty", timeout=2),
         webhook("webhook", within=3600),

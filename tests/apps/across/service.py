@@ -3,12 +3,13 @@
 import json
 import os
 
-from celery import Celery
+from celery import Celery, signals
 from pydantic import SecretStr
 from sqlalchemy import create_engine, text
 
 import sagas
 from sagas import Accepted, Context, Done, NotDone
+from sagas.runtime.remote import worklist
 from tests.apps.across import tampering
 from tests.apps.across.definitions import ShipmentCreated
 from tests.apps.across.subscribers import receipt
@@ -19,6 +20,18 @@ app = Celery("service")
 app.conf.update(json.loads(os.environ["TEST_SERVICE"]))
 tampering.install(os.environ["TMPDIR"])
 USUAL = {"rejects": Declined, "try_again": Busy}
+
+if "TEST_QUICK" in os.environ:  # on however busy a machine, a handler is quick until this long
+    worklist.ROUND_SECONDS = worklist.TURN = 1000
+    worklist.TOO_LONG = float(os.environ["TEST_QUICK"])
+if "TEST_RATE_LIMIT" in os.environ:
+    app.conf.task_default_rate_limit = os.environ["TEST_RATE_LIMIT"]
+
+
+@signals.task_prerun.connect
+def note_attempt(task, task_id, **_):
+    with open(os.path.join(os.environ["TMPDIR"], "attempts"), "a") as file:
+        file.write(json.dumps([task.name, task_id, task.request.get("order")]) + "\n")
 
 
 @sagas.participant("stock.reserve", **USUAL)

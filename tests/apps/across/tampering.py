@@ -1,7 +1,8 @@
 """Stands between a process and its broker, and harms the one message that a test names.
 
 A rule is a file named after the run. Messages are called `command`, `claim`, `grant`, `report` and
-`receipt`, followed by the operation, with `?` for its lookup.
+`receipt`, followed by the operation, with `?` for its lookup. Commands go one by one, unless there
+is a file named `lists`.
 """
 
 import json
@@ -16,11 +17,13 @@ from kombu import Producer
 
 from sagas.runtime import broker
 from sagas.runtime.celery import service
+from sagas.runtime.remote import commands
 from sagas.runtime.remote.inbox import Inbox
 
 LATE = 2.5  # seconds, by when a resend and what follows from it have overtaken the message
-_answering = threading.local()
-_publish, _respond, _obey = Producer.publish, Inbox._respond, service._obey
+_asked = {}  # the body of each request, by its id
+_publish, _note, _as_task = Producer.publish, Inbox._note, service._Message._as_task
+_list_length = commands._list_length
 
 
 def rule(folder, run_id):
@@ -36,13 +39,13 @@ def install(folder, patch=setattr):
                 return fault
         return None
 
-    def respond(inbox, request):
-        _answering.request = json.loads(request.model_dump_json())["body"]
-        return _respond(inbox, request)
+    def note(inbox, request):
+        _asked[request.id] = json.loads(request.model_dump_json())["body"]
+        return _note(inbox, request)
 
-    def obey(task, request, handler, command, *rest):
+    def as_task(message, command, *rest):
         """`entry` is the moment between the grant and the handler."""
-        to, barrier = command.address, handler.barrier
+        to, barrier = command.address, message._barrier
         if fault_for(to.run_id, f"entry {to.operation}") == "freeze":
             original = barrier.run
 
@@ -52,7 +55,10 @@ def install(folder, patch=setattr):
                 return original(*arguments)
 
             barrier.run = frozen
-        return _obey(task, request, handler, command, *rest)
+        return _as_task(message, command, *rest)
+
+    def list_length(*arguments):
+        return _list_length(*arguments) if Path(folder, "lists").exists() else 1
 
     def publish(producer, body, routing_key=None, **options):
         fault = fault_for(*_identify(body, routing_key or "", options))
@@ -72,9 +78,10 @@ def install(folder, patch=setattr):
             _publish(producer, body, routing_key, **options)
 
     patch(broker, "BURST", 1000)  # so that each step has a message for a rule to harm
+    patch(commands, "_list_length", list_length)
     patch(Producer, "publish", publish)
-    patch(Inbox, "_respond", respond)
-    patch(service, "_obey", obey)
+    patch(Inbox, "_note", note)
+    patch(service._Message, "_as_task", as_task)
 
 
 def _identify(body, routing_key, options):
@@ -83,11 +90,15 @@ def _identify(body, routing_key, options):
         run_id, operation, _ = body[0]
         return run_id, f"command {operation}" + "?" * (".reconcile:" in headers["id"])
     if routing_key.startswith("sagas.inbox.") and "content_type" in options:
-        request, kinds = json.loads(body)["body"], {"claim": "claim", "report": "report"}
+        request, kinds = _first(body)["body"], {"claim": "claim", "report": "report"}
     elif routing_key.startswith("sagas.responses."):
-        request, kinds = _answering.request, {"claim": "grant", "report": "receipt"}
+        request, kinds = _asked[_first(body)["id"]], {"claim": "grant", "report": "receipt"}
     else:
         return None, None
     if to := request.get("address"):
         return to["run_id"], f"{kinds[request['kind']]} {to['operation']}" + "?" * to["lookup"]
     return None, None
+
+
+def _first(body):
+    return json.loads(body.partition("\n")[0])
