@@ -71,10 +71,9 @@ class RpcClient:
             try:
                 self._send(saga, {id: asked[id] for id in asked if id not in responses}, room)
                 until = monotonic() + min(pause, left)
-                while awaited and (left := until - monotonic()) > 0:
+                while (awaited := awaited - responses.keys()) and (left := until - monotonic()) > 0:
                     with suppress(TimeoutError):
                         self._connection.drain_events(timeout=left)
-                    awaited -= responses.keys()
                 pause *= 2
             except SoftTimeLimitExceeded:
                 break

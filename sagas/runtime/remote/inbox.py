@@ -86,29 +86,32 @@ class Inbox:
 
     def _consume(self, connection: Connection) -> None:
         producer = Producer(connection.default_channel, auto_declare=False)
-        messages, requests = list[Any](), list[Request]()
+        heard: list[tuple[Any, list[Request]]] = []
 
         def hear(message: Any) -> None:
-            found, malformed = envelopes.parse_list(Request, message.body)
+            requests, malformed = envelopes.parse_list(Request, message.body)
             if malformed:
                 logger.warning("dropped a malformed message from a service")
-            messages.append(message)
-            requests.extend(found)
+            heard.append((message, requests))
+
+        def has_room() -> bool:
+            return len(heard) < MAX_MESSAGES and sum(len(e) for _, e in heard) < MAX_REQUESTS
 
         with Consumer(connection, self.queues, on_message=hear, prefetch_count=MAX_MESSAGES):
             while not self._stopped.is_set():
                 with suppress(TimeoutError):
                     began = monotonic()
-                    connection.drain_events(timeout=1)
+                    if not heard:
+                        connection.drain_events(timeout=1)
                     is_busy = monotonic() - began < WAS_WAITING
-                    while is_busy and len(messages) < MAX_MESSAGES and len(requests) < MAX_REQUESTS:
+                    while is_busy and has_room():
                         connection.drain_events(timeout=NEXT_MESSAGE)
-                if requests:
+                # On RabbitMQ, more may be heard while the responses are published.
+                taken, heard[:] = heard[:], []
+                if requests := [each for _, some in taken for each in some]:
                     self._answer(requests, producer)
-                for each in messages:
-                    each.ack()
-                messages.clear()
-                requests.clear()
+                for message, _ in taken:
+                    message.ack()
 
     def _answer(self, requests: list[Request], producer: Producer) -> None:
         for request in requests:
