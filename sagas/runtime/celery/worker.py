@@ -28,6 +28,8 @@ from sagas.runtime.remote import envelopes
 from sagas.runtime.remote.inbox import Inbox
 from sagas.store.failures import UNAVAILABLE
 
+OBJECTS_PER_ATTEMPT, MAX_YOUNG = 200, 200_000
+
 
 class WorkerBootstep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.components:Pool",)
@@ -58,6 +60,10 @@ class WorkerBootstep(bootsteps.StartStopStep):  # type: ignore[misc]
         # Or each full collection would walk all that has been imported, and hold up every slot.
         gc.collect()
         gc.freeze()
+        # Or the collector would keep walking the objects of attempts that are only waiting.
+        young, *older = gc.get_threshold()
+        waiting = OBJECTS_PER_ATTEMPT * self._host.slots * engine.settings.async_concurrency
+        gc.set_threshold(young and max(young, min(waiting, MAX_YOUNG)), *older)
         signals.task_received.connect(self._stamp)
         signals.task_unknown.connect(self._pass_on)
         signals.worker_shutting_down.connect(self._begin_stopping)
