@@ -2,7 +2,8 @@
 
 A Python block whose first line is `# path` is saved there, or added to it with `, continued`. In a
 console block each `$` line is run, and must print the lines under it; `...` stands for anything. A
-command is expected to fail only if one of those lines begins with `Error:`.
+command is expected to fail only if one of those lines begins with `Error:`. A comment after
+a command is set off by four spaces.
 """
 
 import re
@@ -27,6 +28,7 @@ def follow(page, folder, programs=None, **variables):
                 _save(block, folder)
             for session in block.split("$ ")[1:] if language == "console" else ():
                 command, *expected = session.splitlines()
+                command = command.partition("    # ")[0]
                 commands += 1
                 log = folder / f"server{commands}.log"
                 if command.endswith(" &"):
