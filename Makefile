@@ -35,7 +35,7 @@ FLOORS_SLICE := $(SLICE) \
 	tests/processes/test_brokers.py::test_runs_outlive_a_broken_broker[redis-restart] \
 	tests/upgrade/test_upgrade.py::test_old_runs_read_as_they_did_and_keep_their_keys
 
-.PHONY: demo test test-floors test-newest lint bench simulate chaos .env
+.PHONY: demo test test-floors test-newest lint docs bench simulate chaos .env
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
@@ -62,11 +62,15 @@ simulate: .venv/installed-dev
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos --orders $(or $(ORDERS),10000) --broker $(or $(BROKER),redis)
 
-lint: .venv/installed-dev
+lint: .venv/installed-dev docs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Into site/. A broken link, or a page that is not in the navigation, fails the build.
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 # The secrets that docker-compose.yml needs. It only adds those that are missing, since stored runs
 # depend on the key.

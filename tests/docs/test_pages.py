@@ -1,8 +1,11 @@
+import ast
 import itertools
 import re
 
 import pytest
 
+import sagas.testing
+from sagas.console.cli import main
 from tests.docs.reader import follow
 from tests.simulation.world import World
 from tests.support.cluster import ROOT
@@ -30,6 +33,36 @@ def test_links_lead_somewhere():
                 # As GitHub makes them: without punctuation.
                 anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
                 assert anchor in anchors, (page, anchor)
+
+
+def test_the_front_page_lists_every_page():
+    linked = set(re.findall(r"\]\(([\w-]+\.md)", (ROOT / "docs/index.md").read_text()))
+    assert {page.name for page in ROOT.glob("docs/*.md")} - linked == {"index.md"}
+
+
+def test_the_api_page_has_every_public_name():
+    listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.M))
+    public = {f"{each.__name__}.{name}" for each in (sagas, sagas.testing) for name in each.__all__}
+    assert public - listed == set()
+
+
+def test_the_command_line_page_has_every_command():
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/cli.md").read_text()))
+    assert main.commands.keys() - listed == set()
+
+
+def test_troubleshooting_quotes_messages_that_the_product_has():
+    texts = "\n".join(
+        node.value
+        for path in ROOT.glob("sagas/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    )
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    messages = [message for cell in cells for message in re.findall("`(.*?)`", cell)]
+    parts = [part.strip() for message in messages for part in message.split("...")]
+    assert parts
+    assert [part for part in parts if part not in texts] == []
 
 
 def test_the_state_diagram_has_every_transition_that_happens():
