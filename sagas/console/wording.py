@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 
+from sagas.core.state import State
+
 MAX_NAMES = 10
 
 
@@ -13,6 +15,15 @@ def moment(time: datetime) -> str:
 
 def utc(time: datetime) -> str:
     return f"{moment(time)} UTC"
+
+
+def span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    if seconds >= 1:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{max(0, seconds) * 1000:.0f} ms"
 
 
 def named(operations: Iterable[str]) -> str:
@@ -27,3 +38,8 @@ def named(operations: Iterable[str]) -> str:
     ]
     more = len(names) - MAX_NAMES
     return ", ".join(names[:MAX_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def label(state: str) -> str:
+    """Of a run or of a step."""
+    return "parked" if state == State.MANUAL_INTERVENTION else state.replace("_", " ")

@@ -13,6 +13,7 @@ from sagas.core import (
     replies,
     signals,
     stopping,
+    voids,
 )
 from sagas.core.advance import advance, stranded_at
 from sagas.core.draft import Draft
@@ -42,6 +43,8 @@ from sagas.core.events import (
 )
 from sagas.core.state import Attempt, Cause, Claim, Operation, RunState
 
+_OF_EVERY_RUN = {Start, ClaimRequested, Report}
+
 
 def decide(
     run: RunState, event: Event, now: float, offer: Offer | None = None
@@ -61,9 +64,10 @@ def decide(
                 draft.offer = offer
             _hear(draft, event)
         case ClaimRequested():
-            if not is_queued(run, event):
+            if is_queued(run, event):
+                claims.take(draft, event)
+            elif not claims.extend(draft, event):
                 return run, Effects()
-            claims.take(draft, event)
         case Start():
             draft.note("started")
         case Reply():
@@ -75,7 +79,7 @@ def decide(
         case InternalMessage(kind=MessageKind.NEWS):
             children.hear(draft, event)
         case InternalMessage(kind=MessageKind.UNDO):
-            stopping.undo_for_parent(draft)
+            stopping.undo_for_parent(draft, event)
         case InternalMessage(kind=MessageKind.FINISH):
             stopping.finish_for_parent(draft)
         case InternalMessage(kind=MessageKind.ADMIT):
@@ -98,8 +102,10 @@ def decide(
         case Resolve():
             repairs.resolve(draft, event)
     advance(draft)
-    if isinstance(event, RetryRequested):
-        repairs.check_retry_helped(draft)
+    if type(event) not in _OF_EVERY_RUN:
+        voids.leave_to_newer_code(draft, isinstance(event, Tick))
+        if isinstance(event, RetryRequested):
+            repairs.check_retry_helped(draft)
     return draft.run, draft.effects()
 
 

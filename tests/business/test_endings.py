@@ -3,10 +3,11 @@
 import json
 from decimal import Decimal
 from enum import Enum
+from types import SimpleNamespace
 from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, PlainSerializer, SecretStr
+from pydantic import BaseModel, PlainSerializer, SecretBytes, SecretStr
 from pydantic_core import to_json
 
 import sagas
@@ -309,6 +310,30 @@ def test_data_that_cannot_be_stored_leaves_the_rejection_standing(sandbox):
     assert "cannot be stored" in status.errors[0].traceback
 
 
+def holding_itself(secret):
+    data = [secret]
+    data.append(data)
+    return data
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"a": SecretStr("SEKRET"), "b": object()},
+        {"a": {SecretBytes(b"SEKRET")}, "b": "x" * 5_000_000},
+        {"a": SecretStr("SEKRET"), "b": "it was SEKRET"},
+        SimpleNamespace(a=SecretStr("SEKRET")),
+        holding_itself(SecretStr("SEKRET")),
+    ],
+)
+def test_a_secret_is_masked_whether_or_not_its_data_can_be_stored(sandbox, data):
+    saga = new_saga()
+    saga.step(name="a")(lambda: Rejected("no SEKRET", code="SEKRET", data=data))
+    status = sandbox.run(saga, JOB)
+    assert status.failure.reason == "no **********"
+    assert "SEKRET" not in repr((status.history, status.errors, sandbox.engine.runs))
+
+
 def test_a_field_called_failure_keeps_its_name(sandbox, calls):
     class Report(Job):
         failure: str = "theirs"
@@ -318,3 +343,46 @@ def test_a_field_called_failure_keeps_its_name(sandbox, calls):
     saga.step(name="b")(lambda: Rejected())
     sandbox.run(saga, JOB)
     assert calls == ["theirs"]
+
+
+@pytest.mark.parametrize("by_fallback", [False, True])
+def test_a_list_that_is_cut_short_shows_what_its_items_did(sandbox, by_fallback):
+    saga = new_saga()
+    answers = {1: Rejected() if by_fallback else "paid", 2: Accepted(60)}
+    step = saga.step(name="pay", each={"items": "items"}, concurrency=1)(
+        lambda items: answers[items]
+    )
+    step.void(lambda: None)
+    step.fallback(name="debit")(lambda: "paid")
+    run = saga.start({"key": "k", "items": [1, 2, 3]})
+    sandbox.advance()
+    status = run.finish()
+    assert (status.state, status.finished_early) == ("pending", False)
+    assert status.steps["pay"].state == "accepted"
+    status = run.wait()
+    assert (status.finished_early, status.steps["pay"].state) == (True, "done")
+    assert (status.steps["pay"].reason, status.result("pay")) == ("", ["paid", None, None])
+
+
+def test_a_pivot_that_decides_a_deadline_does_not_fall_back(sandbox, calls):
+    saga = new_saga(deadline=60)
+    step = saga.step(name="card", pivot=True)(
+        lambda ctx: calls.append(ctx.idempotency_key) or Accepted(600)
+    )
+    step.fallback(name="debit")(lambda: None)
+    run = saga.start(JOB)
+    sandbox.advance(120)
+    sagas.reply(calls[0], Rejected())
+    status = run.wait()
+    assert (status.failure.code, states(status)) == (
+        "deadline",
+        {"card": "failed", "debit": "skipped"},
+    )
+    assert "fell_back" not in [each.event for each in status.history]
+
+
+def test_a_step_that_a_cancel_has_voided_is_skipped(sandbox, calls):
+    run = challenge(calls).start(JOB)
+    sandbox.advance()
+    run.cancel()
+    assert states(run.wait()) == {"charge": "skipped", "ship": "skipped"}

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from tests.simulation import mutations
+from tests.simulation import mutations, staged
 from tests.simulation.__main__ import play
 from tests.simulation.mutations import (
     also_call_body_of,
@@ -60,8 +60,11 @@ RULES = {
     "a revoked atomic attempt cannot commit": never,
     "a reply speaks for one attempt only if it cannot be another's": for_every_element,
     "a child's step is undone only once the child has failed": drop_operand(1),
+    "a parent parks while a child that it no longer waits for has reopened": never,
+    "a child that was cancelled has no fallback": never,
     "nothing is sent without the run's locks": drop_operand(1),
     "a round ends only when no attempt is in doubt": drop_operand(2),
+    "no round is sent beyond the limit of the deployed code": never,
     "a step has not ended while a fallback or a void of it is open": assume(True),
     "only the alternative that took effect is compensated": drop_operand(1),
     "the success of a second alternative parks": never,
@@ -70,6 +73,7 @@ RULES = {
     "a run that finishes early waits for what is in flight": drop_operand(1),
     "a run unwinds once its deadline has passed": never,
     "a void is sent for a request that is no longer awaited": never,
+    "a request that is open beside a success under another key is voided": never,
 }
 
 # Tried first, to spare the search. When the simulation changes, a test's output has the new seed.
@@ -82,6 +86,14 @@ FOUND_LATE = {
     "a compensation waits for stragglers": 3721,
     "nothing is sent without the run's locks": 2825,
     REJECTED: 2302,
+    "a child that was cancelled has no fallback": 11186,
+    "no round is sent beyond the limit of the deployed code": staged.fewer_rounds_during_a_wait,
+    "a request that is open beside a success under another key is voided": (
+        staged.late_success_beside_an_open_round
+    ),
+    "a parent parks while a child that it no longer waits for has reopened": (
+        staged.late_success_in_a_failed_child
+    ),
 }
 
 
