@@ -26,6 +26,7 @@ def sweep(engine: Engine, by: str) -> None:
     out_of_time = monotonic() + max(1, settings.sweep_interval)
     engine.heartbeat()  # which counts the attempts that turn out unknown
     _grace_until(engine)
+    store.eras.advance()
     while fire_due(engine, lambda due: _tick(engine, due)) == BATCH and monotonic() < out_of_time:
         pass
     while (left := store.outbox.take(MESSAGE, BATCH)) and monotonic() < out_of_time + 1:

@@ -30,7 +30,7 @@ from sqlalchemy import (
     update,
 )
 
-from sagas.store import limits
+from sagas.store import eras, limits
 from sagas.store.changes import Change, NewRun, Rows, carried_rows
 from sagas.store.database import Database, Execute, as_rows, id_rows, storable
 from sagas.store.durability import durable
@@ -198,7 +198,8 @@ class Commits:
     def _update_runs(self, several: bool) -> Any:
         dialect, clock = self._dialect, self._dialect.clock
         new = self._run_rows(now=Double, claims=Text, clock_error=Double)
-        due_at = new.now + new.due_in
+        # Never in the past, where it would lie behind the sweep's bookmark.
+        due_at = new.now + case((new.due_in < _ZERO, _ZERO), else_=new.due_in)
         # An early look does no harm, and while no indexed column changes, no index is written.
         soon_enough = and_(new.claims.is_not(None), runs.c.due_at.between(new.now, due_at))
         if several:
@@ -274,7 +275,9 @@ class Commits:
             "noted": insert(history, "noted", {"version": Integer, "entries": Text}, at=now),
             "labelled": insert(labels, "labelled", texts("name", "value"), created_at=created_at),
             "withdrawn": delete(work).where(named(work.c.id, "withdrawn", "id")),
-            "queued": insert(work, "queued", place, ready_at=now).on_conflict_do_nothing(),
+            "queued": insert(
+                work, "queued", place, ready_at=now, era=lambda _: eras.CURRENT
+            ).on_conflict_do_nothing(),
             "released": update(slots)
             .where(named(slots.c.token, "released", "token"))
             .values(token=None, taken_at=_ZERO),

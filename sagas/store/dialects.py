@@ -82,6 +82,10 @@ class Dialect(ABC):
         """How many rows the planner expects, if it keeps statistics."""
         return None
 
+    def pages_read(self, index: str) -> Any:
+        """A count that grows as this connection reads the index, where dead entries stay in one."""
+        return literal_column("0")
+
     @abstractmethod
     def has_written(self, connection: Connection) -> bool:
         """Whether its open transaction may hold writes."""
@@ -144,6 +148,9 @@ class Postgres(Dialect):
         [[found]] = execute(text(f"EXPLAIN (FORMAT JSON) {query}"), {})
         [plan] = json.loads(found) if isinstance(found, str) else found
         return int(plan["Plan"]["Plan Rows"])
+
+    def pages_read(self, index: str) -> Any:
+        return literal_column(f"pg_stat_get_xact_blocks_fetched(to_regclass('{index}'))")
 
     def has_written(self, connection: Connection) -> bool:
         return connection.scalar(select(func.txid_current_if_assigned())) is not None

@@ -1,10 +1,12 @@
 """What a commit has left to be passed on. A row comes up again until it is dropped."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Double, Integer, Text, bindparam, delete, select, update
+from sqlalchemy import Double, Integer, Text, bindparam, delete, func, select, update
 
+from sagas.store.bookmarks import SINCE, Bookmark
 from sagas.store.database import Database, as_rows, id_rows
 from sagas.store.durability import undurable
 from sagas.store.tables import outbox
@@ -18,11 +20,16 @@ class Outbox:
     def __init__(self, database: Database) -> None:
         self._database, dialect, row = database, database.dialect, outbox.c
         named = dialect.among(row.id, select(dialect.rows("ids", id=Text)))
+        now, sagas = select(dialect.clock).scalar_subquery(), dialect.rows("sagas", name=Text)
+        is_due = (row.kind == bindparam("wanted", type_=Text), row.due_at.between(SINCE, now))
+        times = select(row.due_at).where(*is_due, row.saga == sagas.c.name).order_by(row.due_at)
+        first = select(func.min(times.limit(1).correlate(sagas).scalar_subquery()))
+        self._first_due: dict[str, Bookmark] = defaultdict(  # by kind
+            lambda: Bookmark(database, "sagas_outbox_due", first.select_from(sagas), now)
+        )
         due = (
             select(row.id)
-            .where(row.kind == bindparam("wanted", type_=Text))
-            .where(dialect.among(row.saga, select(dialect.rows("sagas", name=Text))))
-            .where(row.due_at <= select(dialect.clock).scalar_subquery())
+            .where(*is_due, dialect.among(row.saga, select(sagas)))
             .limit(bindparam("most", type_=Integer))
             .with_for_update(skip_locked=True)
             .cte("due")
@@ -41,12 +48,17 @@ class Outbox:
         given: dict[str, Any] = {
             name: bindparam(f"new_{name}") for name in ("id", "kind", "saga", "body")
         }
-        self._post = dialect.insert(outbox).values(**given, due_at=0).on_conflict_do_nothing()
+        self._post = (
+            dialect.insert(outbox).values(**given, due_at=dialect.clock).on_conflict_do_nothing()
+        )
 
     def take(self, kind: str, most: int, sagas: Collection[str] = ("",)) -> dict[str, str]:
         """The bodies of those that are due, by id."""
         values = {"wanted": kind, "most": most, "seconds": self._database.lease / 2}
         values |= as_rows(sagas=[{"name": each} for each in sagas])
+        if (since := self._first_due[kind].first(values)) is None:
+            return {}
+        values["since"] = since
         taken = [row[0] for row in self._database.execute(self._take, values)]
         rows = self._database.execute(self._bodies, id_rows(taken)) if taken else ()
         return {row[0]: row[1] for row in rows}

@@ -31,6 +31,7 @@ from sagas.core.items import LazyItems, NotLoaded, whole
 from sagas.core.plan import COMPENSATE, Plan, action_of
 from sagas.core.state import Operation, Record, RunState, State, is_item_name
 from sagas.store import records
+from sagas.store.bookmarks import SINCE, Bookmark
 from sagas.store.database import Database, Execute, as_rows, id_rows
 from sagas.store.failures import UNAVAILABLE
 from sagas.store.tables import PRUNED, history, operations, plans, runs
@@ -133,17 +134,18 @@ class Reads:
                 history.c.run_id == bindparam("run", type_=Text)
             ),
         )
+        now = select(dialect.clock).scalar_subquery()
+        times = select(run.due_at).where(run.due_at.between(SINCE, now)).order_by(run.due_at)
+        self._first_due = Bookmark(database, "sagas_runs_due", times.limit(1), now)
         due = (
-            select(run.id)
-            .where(run.due_at <= select(dialect.clock).scalar_subquery())
-            .order_by(run.due_at)
+            times.with_only_columns(run.id)
             .limit(bindparam("most", type_=Integer))
             .with_for_update(skip_locked=True)
             .cte("due")
         )
         self._take_due = (
             update(runs)
-            .where(run.id.in_(select(due)))
+            .where(dialect.among(run.id, select(due)))
             .values(due_at=dialect.clock + bindparam("seconds", type_=Double))
             .returning(run.id)
         )
@@ -187,8 +189,10 @@ class Reads:
 
     def take_due(self, most: int, seconds: float) -> list[str]:
         """Runs whose time has come. Other sweepers pass over them for `seconds`."""
-        rows = self._database.execute(self._take_due, {"most": most, "seconds": seconds})
-        return [row[0] for row in rows]
+        if (since := self._first_due.first({})) is None:
+            return []
+        values = {"since": since, "most": most, "seconds": seconds}
+        return [row[0] for row in self._database.execute(self._take_due, values)]
 
     def find(self, saga: str, keys: Sequence[str], execute: Execute) -> dict[str, Existing]:
         """The newest run with each key."""

@@ -6,6 +6,7 @@ from sagas.core.plan import Plan
 from sagas.store.commits import Commits
 from sagas.store.counters import Counters
 from sagas.store.database import Database
+from sagas.store.eras import Eras
 from sagas.store.leases import Leases
 from sagas.store.limits import Limits
 from sagas.store.locks import Locks
@@ -23,6 +24,7 @@ class Store:
         self.reads = Reads(database, deployed)
         self.commits = Commits(database)
         self.work = ReadyWork(database, self.reads)
+        self.eras = Eras(database)
         self.outbox = Outbox(database)
         self.leases = Leases(database)
         self.locks = Locks(database)

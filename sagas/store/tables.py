@@ -112,6 +112,7 @@ work = Table(
     Column("run_id", Bytewise, nullable=False),
     Column("priority", Integer, nullable=False, server_default=text("3")),  # 1 goes first
     Column("tenant", Integer, nullable=False, server_default=text("0")),
+    Column("era", Integer, nullable=False, server_default=text("0")),  # see `eras.py`
     Column("operation", Text, nullable=False),
     Column("number", Integer, nullable=False),
     Column("remote", Boolean, nullable=False),
@@ -120,7 +121,18 @@ work = Table(
     Column("reserved_until", Double, nullable=False, server_default=text("0")),
     Column("sent_at", Double, nullable=False, server_default=text("0")),  # of a remote command
     Column("problem", Text),  # why it could not be claimed or sent
-    Index("sagas_work_lane", "queue", "task", "priority", "tenant", "id"),
+    # The condition keeps it to queries that name an era. Statistics often say that the queue is
+    # empty, and a plan may then look for an id by reading all of this.
+    Index(
+        "sagas_work_lane",
+        *("era", "queue", "task", "priority", "tenant", "id"),
+        postgresql_where=text("era IS NOT NULL"),
+    ),
+)
+
+# The greatest number is the queue's current era. Without a row, that is 0.
+eras = Table(
+    "sagas_eras", metadata, Column("number", Integer, primary_key=True, autoincrement=False)
 )
 
 outbox = Table(

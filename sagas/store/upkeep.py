@@ -1,11 +1,13 @@
 """Pruning, erasing and re-encrypting stored runs, a bounded batch at a time."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 from sqlalchemy import (
+    Double,
     Text,
+    bindparam,
     delete,
     exists,
     func,
@@ -17,6 +19,7 @@ from sqlalchemy import (
 from sagas.core.events import Entry
 from sagas.core.state import Progress, State
 from sagas.store import records
+from sagas.store.bookmarks import SINCE, Bookmark
 from sagas.store.database import Database, Execute, as_rows, id_rows
 from sagas.store.tables import PRUNED, history, labels, operations, runs
 
@@ -29,10 +32,24 @@ class Upkeep:
     def __init__(self, database: Database) -> None:
         self._database, row, dialect = database, runs.c, database.dialect
         parent = runs.alias("parent").c
-        # A parent may yet ask its child to undo, and a due run still has an attempt or a handler.
-        self._is_over = (
+        cutoff = bindparam("cutoff", type_=Double)
+        self._prunable = (
+            row.state == bindparam("finished", type_=Text),
+            row.created_at < cutoff,  # which bounds the scan
+            row.updated_at < cutoff,
+            # A due run still has an attempt or a handler, and a parent may yet ask for an undo.
             row.due_at.is_(None),
             ~exists().where(parent.id == row.parent_id, ~parent.state.startswith(PRUNED)),
+        )
+        times = select(row.created_at).where(*self._prunable, row.created_at >= SINCE)
+        times = times.order_by(row.created_at)
+        self._first: dict[tuple[str, float], Bookmark] = defaultdict(  # by state and age
+            lambda: Bookmark(database, "sagas_runs_state", times.limit(1), cutoff)
+        )
+        self._batch = (
+            times.with_only_columns(row.id, row.saga, row.input, row.generated)
+            .limit(BATCH)
+            .with_for_update(skip_locked=True, of=runs)
         )
         self._ids = ids = select(dialect.rows("ids", id=Text))
         left = dialect.rows("left", id=Text, input=Text).c
@@ -57,18 +74,13 @@ class Upkeep:
 
     def prune(self, older_than: float, leave: Callable[[str, str, list[str]], str]) -> int:
         """One batch of each finished state. `leave` makes what stays of a saga's input."""
-        pruned = 0
+        pruned, cutoff = 0, self._cutoff(older_than)
         for state in _FINISHED:
+            values = {"finished": state, "cutoff": cutoff}
+            if (since := self._first[state, older_than].first(values)) is None:
+                continue
             with self._database.writing() as execute:
-                query = select(runs.c.id, runs.c.saga, runs.c.input, runs.c.generated).where(
-                    *self._prunable(execute, state, older_than)
-                )
-                rows = execute(
-                    query.order_by(runs.c.created_at)
-                    .limit(BATCH)
-                    .with_for_update(skip_locked=True, of=runs),
-                    {},
-                )
+                rows = execute(self._batch, values | {"since": since})
                 self._empty_out(
                     execute, {row[0]: leave(row[1], row[2], json.loads(row[3])) for row in rows}
                 )
@@ -76,9 +88,9 @@ class Upkeep:
         return pruned
 
     def count_prunable(self, older_than: float) -> int:
-        execute, count = self._database.search, select(func.count()).select_from(runs)
+        count, cutoff = select(func.count()).where(*self._prunable), self._cutoff(older_than)
         return sum(
-            execute(count.where(*self._prunable(execute, state, older_than)), {})[0][0]
+            self._database.search(count, {"finished": state, "cutoff": cutoff})[0][0]
             for state in _FINISHED
         )
 
@@ -145,14 +157,9 @@ class Upkeep:
                     execute(update(runs).where(row.id == run_id).values(new), {})
         return max((each[0] for each in found), default=None), count
 
-    def _prunable(self, execute: Execute, state: str, older_than: float) -> Sequence[Any]:
-        cutoff = execute(select(self._database.dialect.clock), {})[0][0] - older_than
-        return (
-            runs.c.state == state,
-            runs.c.created_at < cutoff,  # which bounds the scan
-            runs.c.updated_at < cutoff,
-            *self._is_over,
-        )
+    def _cutoff(self, older_than: float) -> float:
+        [[now]] = self._database.execute(select(self._database.dialect.clock), {})
+        return float(now - older_than)
 
     def _empty_out(self, execute: Execute, left: Mapping[str, str]) -> None:
         if left:

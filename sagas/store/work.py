@@ -21,12 +21,14 @@ from sqlalchemy import (
     update,
 )
 
+from sagas.store import eras
 from sagas.store.database import Database, Execute, id_rows, storable
 from sagas.store.durability import undurable
 from sagas.store.reads import OnDamage, Reads, Snapshot
 from sagas.store.tables import pauses, work
 
 RESERVED_FOR = 1  # seconds, in which the worker is to commit its claim
+_ONE: Any = literal_column("1")
 
 
 class Lane(NamedTuple):
@@ -40,6 +42,7 @@ class Lane(NamedTuple):
     ready_at: float
     remote: bool
     problem: str | None
+    era: int
     has_tenants: bool
     paused: bool
     now: float
@@ -67,16 +70,21 @@ class ReadyWork:
         named = dialect.among(row.id, select(dialect.rows("ids", id=Text)))
 
         # One index probe for each lane, however long it is.
-        least = select(func.min(other.task)).where(other.queue == queue)
-        tasks = select(least.scalar_subquery().label("task")).cte("tasks", recursive=True)
-        following = least.where(other.task > tasks.c.task).correlate(tasks).scalar_subquery()
-        tasks = tasks.union_all(select(following).where(tasks.c.task.is_not(None)))
+        def least(column: Any, era: Any, *conditions: Any) -> Any:
+            found = select(column).where(other.era == era, *conditions).order_by(column).limit(_ONE)
+            return found.correlate_except(column.table).scalar_subquery()
+
+        recent, on_queue = eras.READ.c.era, other.queue == queue
+        start = select(recent, least(other.task, recent, on_queue).label("task"))
+        tasks = start.cte("tasks", recursive=True)
+        following = least(other.task, tasks.c.era, on_queue, other.task > tasks.c.task)
+        tasks = tasks.union_all(select(tasks.c.era, following).where(tasks.c.task.is_not(None)))
         first = (
             select(other.id)
-            .where(other.queue == queue, other.task == tasks.c.task)
+            .where(other.era == tasks.c.era, on_queue, other.task == tasks.c.task)
             .where(or_(other.reserved_until <= now, other.problem.is_not(None)))
             .order_by(other.priority, other.tenant, other.id)
-            .limit(literal_column("1"))
+            .limit(_ONE)
             .correlate(tasks)
         )
         shown = (
@@ -88,8 +96,9 @@ class ReadyWork:
             row.ready_at,
             row.remote,
             row.problem,
+            row.era,
             exists().where(
-                *(other[n] == row[n] for n in ("queue", "task", "priority")),
+                *(other[n] == row[n] for n in ("era", "queue", "task", "priority")),
                 other.tenant > literal_column("0"),
             ),
         )
@@ -97,7 +106,9 @@ class ReadyWork:
         self._lanes = database.hot(
             select(*shown, self._is_paused, dialect.clock).where(dialect.among(row.id, firsts))
         )
-        self._next_queue = select(func.min(row.queue)).where(row.queue > bindparam("after"))
+        self._next_queue = select(
+            func.min(least(other.queue, recent, other.queue > bindparam("after")))
+        ).select_from(eras.READ)
         self._visible = database.hot(select(row.id).where(named))
 
         def taking(*conditions: Any, **values: Any) -> Any:
@@ -116,11 +127,12 @@ class ReadyWork:
             )
             return database.hot(undurable(taken))
 
-        in_lane = (row.queue == queue, row.task == task)
+        era = bindparam("lane_era", type_=Integer)
+        in_lane = (row.era == era, row.queue == queue, row.task == task)
         until = dialect.clock + literal_column(str(RESERVED_FOR))
-        best = select(func.min(other.priority)).where(other.queue == queue, other.task == task)
+        best = least(other.priority, era, on_queue, other.task == task)
         later = (
-            row.priority == best.scalar_subquery(),
+            row.priority == best,
             row.tenant > bindparam("last", type_=Integer),
         )
 
@@ -140,13 +152,15 @@ class ReadyWork:
         self._release = undurable(update(work).where(named).values(reserved_until=0))
         self._backlogs = (
             select(row.queue, row.task, func.count(), now - func.min(row.ready_at))
-            .where(~self._is_paused)
+            .where(row.era >= eras.CURRENT - _ONE, ~self._is_paused)
             .group_by(row.queue, row.task)
         )
 
     def lanes(self, queue: str, execute: Execute | None = None) -> list[Lane]:
         rows = (execute or self._database.execute)(self._lanes, {"queue_name": queue})
-        return [Lane(*row) for row in rows]
+        # Just after an era has ended, a lane may have rows in two. The better part stands for it.
+        parts = sorted((Lane(*row) for row in rows), key=lambda each: (-each.priority, -each.era))
+        return list({each.task: each for each in parts}.values())
 
     def all_lanes(self, execute: Execute | None = None) -> Iterator[Lane]:
         execute, queue = execute or self._database.execute, ""
@@ -198,7 +212,7 @@ class ReadyWork:
         self, statements: tuple[Any, Any], lane: Lane, most: int, **values: Any
     ) -> list[Any]:
         from_next_tenant, from_the_start = statements
-        values |= {"queue_name": lane.queue, "task_name": lane.task}
+        values |= {"queue_name": lane.queue, "task_name": lane.task, "lane_era": lane.era}
         rows = []
         if lane.has_tenants:
             last = self._last_tenants.get(lane[:2], -1)

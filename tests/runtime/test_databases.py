@@ -43,7 +43,8 @@ def test_a_client_that_stops_reading_a_result_holds_no_ready_work(cluster, postg
     free = "SELECT 1 FROM sagas_work WHERE reserved_until > 0 FOR UPDATE SKIP LOCKED"
     with ThreadPoolExecutor() as pool, closing(Wiretap(postgres, direct)) as tap:
         cluster.configure(saga_database_url=tap.url)
-        reserve = partial(cluster.engine.store.work.reserve, "celery", "sagas.other.only")
+        work = cluster.engine.store.work
+        reserve = partial(work.reserve, *work.lanes("celery"))
         reserve(0, print)  # connects and prepares
         tap.reading.clear()
         pool.submit(reserve, 500, print)

@@ -70,7 +70,7 @@ def _create_tables() -> None:
         "sagas_work",
         *_required(_BYTEWISE, "id", "queue", "task", "run_id"),
         *_required(Integer, "priority", default="3"),
-        *_required(Integer, "tenant", default="0"),
+        *_required(Integer, "tenant", "era", default="0"),
         *_required(Text, "operation"),
         *_required(Integer, "number"),
         *_required(Boolean, "remote"),
@@ -79,7 +79,9 @@ def _create_tables() -> None:
         Column("problem", Text),
         PrimaryKeyConstraint("id"),
     )
-    op.create_index("sagas_work_lane", "sagas_work", ["queue", "task", "priority", "tenant", "id"])
+    lane = ["era", "queue", "task", "priority", "tenant", "id"]
+    op.create_index("sagas_work_lane", "sagas_work", lane, postgresql_where=text("era IS NOT NULL"))
+    op.create_table("sagas_eras", Column("number", Integer, primary_key=True, autoincrement=False))
     op.create_table(
         "sagas_outbox",
         *_required(_BYTEWISE, "id"),
