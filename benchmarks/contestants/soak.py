@@ -39,6 +39,7 @@ SIZES = """
     SELECT sum(pg_total_relation_size(oid)), pg_total_relation_size('sagas_work')
     FROM pg_class WHERE relkind = 'r' AND relname LIKE 'sagas%'
 """
+BUFFERS = "SELECT blks_hit + blks_read FROM pg_stat_database WHERE datname = current_database()"
 COLUMNS = {
     "rate": "Runs/s",
     "median": "Median ms",
@@ -46,6 +47,7 @@ COLUMNS = {
     "cpu": "CPU ms",
     "workers": "Of it workers",
     "database": "Of it PostgreSQL",
+    "buffers": "Buffers",
     "tables": "Tables MB",
     "queue": "Of it the queue",
     "memory": "Workers MB",
@@ -87,11 +89,12 @@ def start_steadily(seconds):
 
 def period(worker, connection):
     def spent():
-        return cpu_seconds(), usage(worker)[0], postgres_seconds()
+        [buffers] = connection.execute(BUFFERS).fetchone()
+        return 1000 * cpu_seconds(), 1000 * usage(worker)[0], 1000 * postgres_seconds(), buffers
 
     began, before = time.time(), spent()
     started = start_steadily(SECONDS)
-    costs = [1000 * (now - then) / started for now, then in zip(spent(), before, strict=True)]
+    costs = [(now - then) / started for now, then in zip(spent(), before, strict=True)]
     sizes = (int(each) / 1e6 for each in connection.execute(SIZES).fetchone())
     return began, time.time(), *costs, *sizes, usage(worker)[1]
 

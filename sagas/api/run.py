@@ -1,13 +1,15 @@
 import asyncio
 import getpass
 import operator
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing, suppress
+from functools import partial
 from math import inf
+from threading import Event as Flag
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
+from sagas.api import waiting
 from sagas.api.connections import awaited, joined
 from sagas.api.status import Status
 from sagas.core.errors import InvalidInput, NotFound, Refused
@@ -39,8 +41,6 @@ from sagas.runtime.unit_of_work import UnitOfWork
 if TYPE_CHECKING:
     from sagas.api.connections import AsyncJoinable, Joinable
 
-MAX_POLL_PAUSE = 0.25
-
 
 class Run:
     """A handle on one run. `created` is true only for the `start` that made it."""
@@ -66,9 +66,11 @@ class Run:
 
     def wait(self, timeout: Duration | None = None) -> Status:
         """Returns at `completed`, `failed` or `manual_intervention`, or raises `TimeoutError`."""
-        pauses = self._pauses(timeout)
-        while not (status := self._at_rest()):
-            time.sleep(next(pauses))
+        woken = Flag()
+        with closing(self._pauses(timeout, woken.set)) as pauses:
+            while not (status := self._at_rest()):
+                woken.wait(next(pauses))
+                woken.clear()
         return status
 
     async def status_async(self) -> Status:
@@ -78,9 +80,16 @@ class Run:
     async def wait_async(self, timeout: Duration | None = None) -> Status:
         """`wait` without blocking the event loop, or holding a thread between looks."""
         in_thread = framework_of(self._engine).in_thread
-        pauses = await in_thread(lambda: self._pauses(timeout))
-        while not (status := await in_thread(self._at_rest)):
-            await asyncio.sleep(next(pauses))
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        wake = partial(loop.call_soon_threadsafe, woken.set)
+        with closing(await in_thread(lambda: self._pauses(timeout, wake))) as pauses:
+            while not (status := await in_thread(self._at_rest)):
+                timer = loop.call_later(next(pauses), woken.set)
+                try:
+                    await woken.wait()
+                finally:
+                    timer.cancel()
+                woken.clear()
         return await in_thread(status.with_history)
 
     def cancel(
@@ -279,17 +288,12 @@ class Run:
         status = self.status()
         return status if status.state in RESTING else None
 
-    def _pauses(self, timeout: Duration | None) -> Iterator[float]:
+    def _pauses(
+        self, timeout: Duration | None, wake: Callable[[], object]
+    ) -> Generator[float, None, None]:
         limit = inf if timeout is None else seconds("timeout", timeout, error=InvalidInput)
         self._engine.hasten(self.id, limit)
-        began = time.monotonic()
-
-        def pauses() -> Iterator[float]:
-            while (waited := time.monotonic() - began) < limit:
-                yield min(0.0003 + waited / 10, MAX_POLL_PAUSE, limit - waited)
-            raise TimeoutError(f"run {self.id} has not come to rest after {limit:g} s")
-
-        return pauses()
+        return waiting.pauses(self._engine, self.id, limit, wake)
 
 
 def who(by: str | None) -> str:

@@ -31,6 +31,7 @@ from sqlalchemy import (
 )
 
 from sagas.store import eras, limits
+from sagas.store.awaited import NOTIFYING
 from sagas.store.changes import Change, NewRun, Rows, carried_rows
 from sagas.store.database import Database, Execute, as_rows, id_rows, storable
 from sagas.store.durability import durable
@@ -150,6 +151,8 @@ class Commits:
         for slot in free.values():
             first = first.where(exists(select(slot)))
         first = first.returning(runs.c.id, runs.c.updated_at)
+        if chained and kind != "create":
+            first = first.returning(NOTIFYING)
         written: FromClause = (
             durable(first).cte("written") if chained else self._dialect.rows("ids", id=Text)
         )

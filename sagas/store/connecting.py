@@ -48,6 +48,13 @@ class Connecting:
         return url.set(drivername=self.driver or driver), options
 
 
+def has_own_session(connection: Any) -> bool:
+    """A pooler such as PgBouncer announces a process id of its own, and keeps no session state."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return bool(cursor.fetchone()[0] == connection.info.backend_pid)
+
+
 def same_address(url: str, other: str) -> bool:
     """Whether two URLs name one database and user, so that one's options suit the other."""
     try:

@@ -28,7 +28,13 @@ from sagas.store.connecting import SQLITE_BUSY_SECONDS, Connecting
 from sagas.store.dialects import Dialect, Postgres, Sqlite
 from sagas.store.dialects import Execute as Execute
 from sagas.store.durability import durable, durably, keep_synced
-from sagas.store.failures import PATIENCE, classify_errors, keep_deadlines
+from sagas.store.failures import (
+    PATIENCE,
+    classify_errors,
+    end_deadline,
+    keep_deadlines,
+    start_deadline,
+)
 from sagas.store.prepared import Prepared, prepare_nothing
 from sagas.store.records import encode
 
@@ -174,6 +180,18 @@ class Database:
                 connection.rollback()
                 result = first(connection)
             yield connection, result
+
+    @contextmanager
+    def detached(self) -> Iterator[Any]:
+        """A connection of the driver's, to keep and to close. It has a deadline only in here."""
+        pooled = self._statements.raw_connection()
+        connection = pooled.driver_connection
+        pooled.detach()
+        start_deadline(connection, STATEMENT_SECONDS)
+        try:
+            yield connection
+        finally:
+            end_deadline(connection)
 
     def search(self, statement: Executable, values: Mapping[str, Any], /) -> Sequence[Any]:
         """For a query whose best plan depends on its values, which `execute` does not look at."""

@@ -29,7 +29,7 @@ from sagas.store.tables import eras, work
 
 INDEX = "sagas_work_lane"
 WORN_PAGES = 20  # of the index, beyond the allowance for live rows
-ROWS_PER_PAGE = 5  # about a tenth of what fits, so that moving rows costs little beside their work
+ROWS_PER_PAGE = 15  # under half of what a page holds, so that fewer are moved than claimed
 MAX_MOVED = 10_000  # the era of a larger backlog goes on
 
 _ZERO: Any = literal_column("0")

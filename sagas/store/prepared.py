@@ -2,21 +2,30 @@
 they are. Planning one costs PostgreSQL several times as much as running it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Engine, event, exc
 
+from sagas.store.connecting import has_own_session
 from sagas.store.failures import classified, start_deadline
+from sagas.store.pooled import IS_INSTALLED, PooledStatement
 
 _CURSOR = "sagas_cursor"
 # A plan is kept for good, so it must suit a large table even if it is made for an empty one.
 _SETTINGS = "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off"
 
 
+class _Compiled(NamedTuple):
+    sql: bytes
+    parameters: list[tuple[str, Any]]  # each with its default
+    kinds: list[Any]
+
+
 class Prepared:
     def __init__(self, engine: Engine, patience: float) -> None:
         self._engine, self._patience = engine, patience
-        self._statements: dict[object, tuple[bytes, list[tuple[str, Any]]] | None] = {}
+        self._statements: dict[object, _Compiled | None] = {}
+        self._pooled: dict[bytes, PooledStatement | None] = {}
         event.listen(engine, "connect", _set_up)
 
     def add(self, statement: object) -> None:
@@ -26,15 +35,16 @@ class Prepared:
         """None where the caller must take the usual way, as after a connection has broken."""
         if statement not in self._statements:
             return None
-        sql, parameters = self._statements[statement] or self._compile(statement)
+        sql, parameters, kinds = self._statements[statement] or self._compile(statement)
         connection, driver = None, self._engine.dialect.loaded_dbapi
         try:
             connection = self._engine.raw_connection()
             cursor, is_direct = connection.info[_CURSOR]
             given = [values.get(name, default) for name, default in parameters]
             start_deadline(cursor.connection, self._patience)
-            cursor.execute(sql, given, prepare=is_direct)
-            rows: Sequence[Any] = cursor.fetchall() if cursor.pgresult.nfields else ()
+            if not is_direct:
+                return self._run_pooled(cursor, sql, kinds, given)
+            rows: Sequence[Any] = cursor.execute(sql, given, prepare=True).fetchall()
             return rows
         except driver.Error as error:
             if connection and not cursor.connection.broken:
@@ -51,11 +61,24 @@ class Prepared:
             if connection:
                 connection.close()
 
-    def _compile(self, statement: Any) -> tuple[bytes, list[tuple[str, Any]]]:
+    def _run_pooled(
+        self, cursor: Any, sql: bytes, kinds: list[Any], given: list[Any]
+    ) -> Sequence[Any]:
+        if sql not in self._pooled and not cursor.execute(IS_INSTALLED).fetchone()[0]:
+            self._pooled[sql] = None
+        pooled = self._pooled.get(sql)
+        cursor.execute(*(pooled.call(given) if pooled else (sql, given)))
+        if sql not in self._pooled:
+            self._pooled[sql] = PooledStatement(sql, kinds, cursor)
+        rows: Sequence[Any] = cursor.fetchall()
+        return rows
+
+    def _compile(self, statement: Any) -> _Compiled:
         dialect: Any = type(self._engine.dialect)
         compiled = statement.compile(dialect=dialect(paramstyle="numeric_dollar"))
         parameters = [(name, compiled.binds[name].value) for name in compiled.positiontup]
-        self._statements[statement] = found = compiled.string.encode(), parameters
+        kinds = [compiled.binds[name].type for name in compiled.positiontup]
+        self._statements[statement] = found = _Compiled(compiled.string.encode(), parameters, kinds)
         return found
 
 
@@ -67,10 +90,8 @@ def prepare_nothing(connection: Any, _: object) -> None:
 def _set_up(connection: Any, record: Any) -> None:
     from psycopg import RawCursor
 
-    # A pooler such as PgBouncer announces a process id of its own, and cannot keep session state.
     connection.autocommit = True
-    [pid] = connection.execute("SELECT pg_backend_pid()").fetchone()
-    if is_direct := pid == connection.info.backend_pid:
+    if is_direct := has_own_session(connection):
         connection.prepare_threshold = 2**31  # only those that ask
         connection.execute(_SETTINGS)
     record.info[_CURSOR] = RawCursor(connection), is_direct

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from sagas.core.plan import Plan
+from sagas.store.awaited import Awaited
 from sagas.store.commits import Commits
 from sagas.store.counters import Counters
 from sagas.store.database import Database
@@ -23,6 +24,7 @@ class Store:
         self.database, self.checked = database, False
         self.reads = Reads(database, deployed)
         self.commits = Commits(database)
+        self.awaited = Awaited(database)
         self.work = ReadyWork(database, self.reads)
         self.eras = Eras(database)
         self.outbox = Outbox(database)

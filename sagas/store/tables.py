@@ -4,7 +4,7 @@ Times are seconds since the epoch. JSON is stored as ASCII text, since JSONB ref
 and rewrites numbers.
 """
 
-from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table, Text, false, text
 
 metadata = MetaData()
 
@@ -55,6 +55,7 @@ runs = Table(
     Column("parent_id", Bytewise),
     # Counts the runs that have had this key before, all of which have failed.
     Column("generation", Integer, nullable=False, server_default=text("0")),
+    Column("awaited", Boolean, nullable=False, server_default=false()),  # see `awaited.py`
     Column("due_at", Double),
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from alembic import op
-from sqlalchemy import Boolean, Column, Double, Integer, PrimaryKeyConstraint, Text, text
+from sqlalchemy import Boolean, Column, Double, Integer, PrimaryKeyConstraint, Text, false, text
 
 from sagas.core.keys import key_label, task_name
 from sagas.store.changes import without_child_ids
@@ -20,6 +20,24 @@ down_revision = "0001"
 BATCH = 5000
 _BYTEWISE = Text().with_variant(Text(collation="C"), "postgresql")
 _OFTEN = "autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000"
+# See `pooled.py`. It has the rights of its caller.
+_EXECUTE = """
+CREATE OR REPLACE FUNCTION sagas_execute(
+    named text, query text, arguments text, VARIADIC texts text[] DEFAULT '{}'
+) RETURNS SETOF record LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    ignored text;
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_prepared_statements WHERE name = named) THEN
+        EXECUTE 'PREPARE ' || quote_ident(named) || query;
+    END IF;
+    FOR place IN 1 .. cardinality(texts) LOOP
+        ignored = set_config('sagas.text_' || place, texts[place], true);
+    END LOOP;
+    RETURN QUERY EXECUTE 'EXECUTE ' || quote_ident(named) || arguments;
+END $$
+"""
 
 
 def _required(kind: Any, *names: str, default: str | None = None) -> list[Column[Any]]:
@@ -48,6 +66,7 @@ def _say(progress: str) -> None:
 def upgrade() -> None:
     op.add_column("sagas_runs", Column("operations", Text))
     op.add_column("sagas_runs", Column("history", Text, nullable=False, server_default=""))
+    op.add_column("sagas_runs", Column("awaited", Boolean, nullable=False, server_default=false()))
     op.rename_table("sagas_tallies", "sagas_counters")
     _create_tables()
     _index_runs()
@@ -59,6 +78,7 @@ def upgrade() -> None:
     for table in ("sagas_messages", "sagas_gates", "sagas_slots"):
         op.drop_table(table)
     if op.get_bind().dialect.name == "postgresql":
+        op.execute(_EXECUTE)
         op.execute(f"ALTER TABLE sagas_work SET ({_OFTEN}, fillfactor = 50)")
         op.execute(f"ALTER TABLE sagas_outbox SET ({_OFTEN})")
         # A small run's row is not compressed again at each step, and two of them fit in a page.
