@@ -1,17 +1,17 @@
 import asyncio
 import getpass
 import operator
-from collections.abc import Callable, Generator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from math import inf
 from threading import Event as Flag
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from sagas.api import waiting
 from sagas.api.connections import awaited, joined
 from sagas.api.status import Status
+from sagas.api.waiting import Wait
 from sagas.core.errors import InvalidInput, NotFound, Refused
 from sagas.core.events import (
     Answer,
@@ -67,9 +67,9 @@ class Run:
     def wait(self, timeout: Duration | None = None) -> Status:
         """Returns at `completed`, `failed` or `manual_intervention`, or raises `TimeoutError`."""
         woken = Flag()
-        with closing(self._pauses(timeout, woken.set)) as pauses:
-            while not (status := self._at_rest()):
-                woken.wait(next(pauses))
+        with self._wait(timeout, woken.set) as wait:
+            while not (wait.should_look and (status := self._at_rest())):
+                woken.wait(wait.next_pause())
                 woken.clear()
         return status
 
@@ -82,15 +82,19 @@ class Run:
         in_thread = framework_of(self._engine).in_thread
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         wake = partial(loop.call_soon_threadsafe, woken.set)
-        with closing(await in_thread(lambda: self._pauses(timeout, wake))) as pauses:
-            while not (status := await in_thread(self._at_rest)):
-                timer = loop.call_later(next(pauses), woken.set)
+
+        def look() -> Status | None:
+            return (status := self._at_rest()) and status.with_history()
+
+        with await in_thread(lambda: self._wait(timeout, wake)) as wait:
+            while not (wait.should_look and (status := await in_thread(look))):
+                timer = loop.call_later(wait.next_pause(), woken.set)
                 try:
                     await woken.wait()
                 finally:
                     timer.cancel()
                 woken.clear()
-        return await in_thread(status.with_history)
+        return status
 
     def cancel(
         self, reason: str = "", by: str | None = None, *, connection: "Joinable | None" = None
@@ -288,12 +292,10 @@ class Run:
         status = self.status()
         return status if status.state in RESTING else None
 
-    def _pauses(
-        self, timeout: Duration | None, wake: Callable[[], object]
-    ) -> Generator[float, None, None]:
+    def _wait(self, timeout: Duration | None, wake: Callable[[], object]) -> Wait:
         limit = inf if timeout is None else seconds("timeout", timeout, error=InvalidInput)
         self._engine.hasten(self.id, limit)
-        return waiting.pauses(self._engine, self.id, limit, wake)
+        return Wait(self._engine, self.id, limit, wake)
 
 
 def who(by: str | None) -> str:

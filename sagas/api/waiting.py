@@ -1,34 +1,41 @@
-"""How long a caller of `wait` pauses between its looks at a run."""
+"""When a caller of `wait` looks at its run again."""
 
-from collections.abc import Generator
 from contextlib import ExitStack
 from time import monotonic
 
 from sagas.runtime.engine import Engine
-from sagas.runtime.notifier import Wake, notifier_of
+from sagas.runtime.notifier import Notifier, Wake, notifier_of
 
 POLLING_SPELL = 0.03  # seconds, in which a quick run ends and so is never marked
 MAX_POLL_PAUSE = 0.25
-MAX_COVERED_PAUSE = 60
+LONGEST_PAUSE = 3600
 
 
-def pauses(engine: Engine, run_id: str, limit: float, wake: Wake) -> Generator[float, None, None]:
-    """`wake` is called when a pause should end early. The generator must be closed."""
-    store = engine.store
-    # A test database cannot be dropped while a connection listens.
-    can_listen = store.database.dialect.chains_writes and not engine.framework.under_test
+class Wait(ExitStack):
+    """`wake` is called when a pause should end early."""
 
-    def each() -> Generator[float, None, None]:
-        notifier = None
-        with ExitStack() as stack:
-            while (waited := monotonic() - began) < limit:
-                if can_listen and not notifier and waited > POLLING_SPELL:
-                    notifier = notifier_of(store)
-                    stack.enter_context(notifier.waking(run_id, wake))
-                polling = min(0.0003 + waited / 10, MAX_POLL_PAUSE)
-                is_covered = notifier and notifier.covers(run_id)
-                yield min(MAX_COVERED_PAUSE if is_covered else polling, limit - waited)
-        raise TimeoutError(f"run {run_id} has not come to rest after {limit:g} s")
+    def __init__(self, engine: Engine, run_id: str, limit: float, wake: Wake) -> None:
+        super().__init__()
+        self._store, self._run_id, self._limit, self._wake = engine.store, run_id, limit, wake
+        # A test database cannot be dropped while a connection listens.
+        self._can_listen = engine.database.dialect.chains_writes and not engine.framework.under_test
+        self._notifier: Notifier | None = None
+        self._began = monotonic()
 
-    began = monotonic()
-    return each()
+    @property
+    def should_look(self) -> bool:
+        """The last look is never left out, since a notification may have been lost."""
+        return not self._is_covered or monotonic() - self._began >= self._limit
+
+    @property
+    def _is_covered(self) -> bool:
+        return self._notifier is not None and self._notifier.covers(self._run_id)
+
+    def next_pause(self) -> float:
+        if (waited := monotonic() - self._began) >= self._limit:
+            raise TimeoutError(f"run {self._run_id} has not come to rest after {self._limit:g} s")
+        if self._can_listen and not self._notifier and waited > POLLING_SPELL:
+            self._notifier = notifier_of(self._store)
+            self.enter_context(self._notifier.waking(self._run_id, self._wake))
+        pause = LONGEST_PAUSE if self._is_covered else min(0.0003 + waited / 10, MAX_POLL_PAUSE)
+        return min(pause, self._limit - waited)

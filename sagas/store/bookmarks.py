@@ -17,8 +17,8 @@ from sagas.store.database import Database
 SINCE = bindparam("since", type_=Double)
 LOOKBACKS = (inf, 60)  # furthest first, in the units of the key: seconds, or eras
 OVERLAP = 1  # how far every scan goes back, for the commits that were under way
-FREE_PAGES = 50
-PAGES_PER_SECOND = 25  # about 2 ms of the server's time
+# Takes the server about 2 ms. Entries that no snapshot needs are passed over, and do not count.
+ENTRIES_PER_SECOND = 5000
 AFTER_A_FAILURE = 10  # times as long as it took, since the scan may be too long to finish
 _EARLIEST = -1e15  # finite, so that it can be compared as an integer
 
@@ -26,8 +26,8 @@ _EARLIEST = -1e15  # finite, so that it can be compared as an integer
 class Bookmark:
     def __init__(self, database: Database, index: str, first: Any, end: Any) -> None:
         """`first` selects the least key from `SINCE` up to `end`, by way of that index."""
-        self._database, pages = database, database.dialect.pages_read(index)
-        self._find = select(pages.label("before"), end, first.scalar_subquery(), pages.label("now"))
+        self._database, read = database, database.dialect.count_read("tuples_returned", index)
+        self._find = select(read.label("before"), end, first.scalar_subquery(), read.label("after"))
         self._place = -inf
         self._allowed_at = dict.fromkeys(LOOKBACKS, -inf)
 
@@ -42,7 +42,7 @@ class Bookmark:
             allowed_at[back] = now + AFTER_A_FAILURE * (self._database.timer() - now)
             raise
         before, end, first, after = row
-        pages = after - before
-        allowed_at[back] = now + pages / PAGES_PER_SECOND if pages > FREE_PAGES else -inf
+        pause = (after - before) / ENTRIES_PER_SECOND
+        allowed_at[back] = now + pause if pause > 1 else -inf
         self._place = end if first is None else first
         return None if first is None else float(first)

@@ -279,7 +279,7 @@ class Commits:
             "labelled": insert(labels, "labelled", texts("name", "value"), created_at=created_at),
             "withdrawn": delete(work).where(named(work.c.id, "withdrawn", "id")),
             "queued": insert(
-                work, "queued", place, ready_at=now, era=lambda _: eras.CURRENT
+                work, "queued", place, ready_at=now, era=lambda _: eras.for_new_work(self._dialect)
             ).on_conflict_do_nothing(),
             "released": update(slots)
             .where(named(slots.c.token, "released", "token"))

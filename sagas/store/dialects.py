@@ -4,11 +4,12 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import (
     JSON,
+    Boolean,
     ColumnElement,
     Connection,
     Double,
@@ -21,6 +22,7 @@ from sqlalchemy import (
     case,
     cast,
     column,
+    false,
     func,
     literal_column,
     select,
@@ -47,6 +49,8 @@ class Dialect(ABC):
     # Whether one statement can hold several writes, and so needs no transaction around it.
     chains_writes: bool
     size: Callable[..., Any]  # of a text, without reading it
+    # Whether this statement sees the tables as they were a while ago.
+    has_old_snapshot: ColumnElement[bool] = false()
 
     @abstractmethod
     def rows(self, parameter: str, /, **columns: Any) -> Subquery:
@@ -82,7 +86,7 @@ class Dialect(ABC):
         """How many rows the planner expects, if it keeps statistics."""
         return None
 
-    def pages_read(self, index: str) -> Any:
+    def count_read(self, what: Literal["blocks_fetched", "tuples_returned"], index: str) -> Any:
         """A count that grows as this connection reads the index, where dead entries stay in one."""
         return literal_column("0")
 
@@ -105,6 +109,11 @@ class Postgres(Dialect):
     clock = literal_column("date_part('epoch', clock_timestamp())", Double)
     chains_writes = True
     size = func.octet_length
+    has_old_snapshot = literal_column(
+        "(current_setting('transaction_isolation') <> 'read committed' "
+        "AND statement_timestamp() - now() > interval '0.5 s')",
+        Boolean,
+    )
 
     def rows(self, parameter: str, /, **columns: Any) -> Subquery:
         records = func.json_to_recordset(cast(bindparam(parameter, type_=Text), JSON))
@@ -149,8 +158,8 @@ class Postgres(Dialect):
         [plan] = json.loads(found) if isinstance(found, str) else found
         return int(plan["Plan"]["Plan Rows"])
 
-    def pages_read(self, index: str) -> Any:
-        return literal_column(f"pg_stat_get_xact_blocks_fetched(to_regclass('{index}'))")
+    def count_read(self, what: Literal["blocks_fetched", "tuples_returned"], index: str) -> Any:
+        return literal_column(f"pg_stat_get_xact_{what}(to_regclass('{index}'))")
 
     def has_written(self, connection: Connection) -> bool:
         return connection.scalar(select(func.txid_current_if_assigned())) is not None

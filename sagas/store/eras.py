@@ -13,6 +13,7 @@ from sqlalchemy import (
     Integer,
     Text,
     bindparam,
+    case,
     cast,
     delete,
     func,
@@ -24,6 +25,7 @@ from sqlalchemy import (
 
 from sagas.store.bookmarks import SINCE, Bookmark
 from sagas.store.database import Database, id_rows
+from sagas.store.dialects import Dialect
 from sagas.store.durability import undurable
 from sagas.store.tables import eras, work
 
@@ -37,7 +39,15 @@ _ONE: Any = literal_column("1")
 # Each era has a new row, since finding one that is updated means reading its dead versions too.
 _LATEST = select(eras.c.number).order_by(eras.c.number.desc()).limit(_ONE)
 CURRENT = func.coalesce(_LATEST.scalar_subquery(), _ZERO)
-READ = union_all(select(CURRENT.label("era")), select(CURRENT - _ONE)).subquery("recent")
+# For the few transactions that cannot see which era it is. Workers always read it.
+_UNKNOWN: Any = literal_column("-2")
+READ = union_all(
+    *(select(each.label("era")) for each in (CURRENT, CURRENT - _ONE, _UNKNOWN))
+).subquery("recent")
+
+
+def for_new_work(dialect: Dialect) -> Any:
+    return case((dialect.has_old_snapshot, _UNKNOWN), else_=CURRENT)
 
 
 class Eras:
@@ -46,7 +56,9 @@ class Eras:
         most: Any = literal_column(str(MAX_MOVED))
         # In the index's own order, which keeps the planner to it.
         ordered = select(row.id).order_by(row.era, row.queue)
-        left = ordered.where(row.era >= cast(SINCE, BigInteger), row.era < CURRENT)
+        left = ordered.where(
+            row.era > _UNKNOWN, row.era >= cast(SINCE, BigInteger), row.era < CURRENT
+        )
         first = left.with_only_columns(row.era).limit(_ONE)
         self._left_behind = Bookmark(database, INDEX, first, CURRENT)
 
@@ -59,9 +71,10 @@ class Eras:
         named = dialect.among(row.id, select(dialect.rows("ids", id=Text)))
         self._move_named = moving(select(row.id).where(named))
         live = ordered.where(row.era >= CURRENT - _ONE).limit(most).subquery()
-        count, pages = select(func.count()).select_from(live), dialect.pages_read(INDEX)
+        count = select(func.count()).select_from(live)
+        pages = dialect.count_read("blocks_fetched", INDEX)
         self._wear = select(
-            CURRENT, pages.label("before"), count.scalar_subquery(), pages.label("now")
+            CURRENT, pages.label("before"), count.scalar_subquery(), pages.label("after")
         )
         following = bindparam("following", type_=Integer)
         self._begin = dialect.insert(eras).values(number=following).on_conflict_do_nothing()

@@ -152,7 +152,7 @@ class ReadyWork:
         self._release = undurable(update(work).where(named).values(reserved_until=0))
         self._backlogs = (
             select(row.queue, row.task, func.count(), now - func.min(row.ready_at))
-            .where(row.era >= eras.CURRENT - _ONE, ~self._is_paused)
+            .where(dialect.among(row.era, select(eras.READ)), ~self._is_paused)
             .group_by(row.queue, row.task)
         )
 

@@ -4,6 +4,7 @@ from time import monotonic
 
 import psycopg
 import pytest
+from sqlalchemy import create_engine
 
 from sagas.runtime import coordinator
 from sagas.store.outbox import MESSAGE
@@ -171,9 +172,24 @@ def test_work_from_a_long_transaction_is_ready_without_a_sweep(cluster, worker, 
     until(lambda: cluster.engine.store.work.lanes("celery"))
 
 
+def test_work_from_an_old_snapshot_is_ready_at_once(cluster, worker):
+    engine = create_engine(cluster.engine.database.url, isolation_level="REPEATABLE READ")
+    with engine.begin() as connection:
+        connection.exec_driver_sql("SELECT 1")
+        leave_dead_work_behind(cluster)
+        old = "SELECT statement_timestamp() - now() > '0.5 s'"
+        until(lambda: connection.exec_driver_sql(old).scalar())
+        run = worker.saga.start({"order_id": "old"}, connection)
+    engine.dispose()
+    store = cluster.engine.store
+    assert store.work.backlogs(store.database.execute)["celery", "sagas.counted.a"][0] == 1
+    [lane] = store.work.lanes("celery")
+    assert [each.snapshot.run.id for each in store.work.reserve(lane, 10, print)] == [run.id]
+
+
 def test_the_sweep_finds_work_that_was_queued_in_an_old_era(cluster, worker):
     leave_dead_work_behind(cluster)
-    worker.saga.start({"order_id": "from an old snapshot"})
+    worker.saga.start({"order_id": "its sender died"})
     cluster.sql("UPDATE sagas_work SET era = 0")
     assert not cluster.engine.store.work.lanes("celery")
     until(lambda: cluster.engine.store.eras.advance() or cluster.engine.store.work.lanes("celery"))

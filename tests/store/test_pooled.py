@@ -48,7 +48,9 @@ def test_statements_are_planned_once_and_no_setting_is_left(pooled, work_off, po
     work_off("first")
     on_each_server(pooled, "DEALLOCATE ALL")
     work_off("second")
-    plans = "SELECT generic_plans, custom_plans FROM pg_prepared_statements"
+    plans = (
+        "SELECT generic_plans, custom_plans FROM pg_prepared_statements WHERE name !~ 'prepared'"
+    )
     generic, custom = map(sum, zip(*on_each_server(pooled, plans), strict=True))
     assert (generic >= 15, custom) == (True, 0)
     assert on_each_server(pooled, settings) == before

@@ -21,11 +21,10 @@ LISTENERS = (
 UNDER_GEVENT = """
 from gevent import monkey; monkey.patch_all()
 import gevent
-from sagas.api import waiting
 from sagas.runtime import notifier, registry
 from tests.apps import main
 from tests.support.waiting import until
-notifier.LOOK_EVERY = waiting.MAX_COVERED_PAUSE = 1000
+notifier.LOOK_EVERY = 1000
 run = registry.sagas["plain"].start({"order_id": "green"})
 waiter = gevent.spawn(run.wait)
 until(lambda: notifier.notifier_of(registry.current().store).covers(run.id))
@@ -37,7 +36,6 @@ assert waiter.get(timeout=60).state == "failed"
 @pytest.fixture(autouse=True)
 def only_notifications(monkeypatch):
     monkeypatch.setattr(notifier, "LOOK_EVERY", 1000)
-    monkeypatch.setattr("sagas.api.waiting.MAX_COVERED_PAUSE", 1000)
 
 
 @pytest.fixture

@@ -27,11 +27,19 @@ CREATE OR REPLACE FUNCTION sagas_execute(
 ) RETURNS SETOF record LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
+    marker text = quote_ident(named || '_is_prepared');
     ignored text;
 BEGIN
-    IF NOT EXISTS (SELECT FROM pg_prepared_statements WHERE name = named) THEN
-        EXECUTE 'PREPARE ' || quote_ident(named) || query;
-    END IF;
+    -- An empty statement stands for the real one. Trying it costs a tenth of reading the list, and
+    -- a write in this block would take a second transaction id.
+    BEGIN
+        EXECUTE 'EXECUTE ' || marker;
+    EXCEPTION WHEN invalid_sql_statement_name THEN
+        IF NOT EXISTS (SELECT FROM pg_prepared_statements WHERE name = named) THEN
+            EXECUTE 'PREPARE ' || quote_ident(named) || query;
+        END IF;
+        EXECUTE 'PREPARE ' || marker || ' AS SELECT WHERE false';
+    END;
     FOR place IN 1 .. cardinality(texts) LOOP
         ignored = set_config('sagas.text_' || place, texts[place], true);
     END LOOP;
