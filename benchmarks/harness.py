@@ -5,7 +5,9 @@ import os
 import statistics
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+
+import psycopg
 
 from tests.support.cluster import ROOT, clean_environment
 from tests.support.processes import free_port
@@ -41,12 +43,27 @@ class Bench:
         self.postgres.drop_database(url)
         return json.loads(output.splitlines()[-1])
 
+    @contextmanager
+    def configured(self, **settings):
+        """PostgreSQL, with settings that need a restart."""
+
+        def alter(*changes):
+            with psycopg.connect(self.postgres.url(), autocommit=True) as connection:
+                for change in changes:
+                    connection.execute(f"ALTER SYSTEM {change}")
+            self.postgres.stop()
+            self.postgres.start()
+
+        alter(*(f"SET {name} = '{value}'" for name, value in settings.items()))
+        yield
+        alter("RESET ALL")
+
     def compare(self, title, unit, contestants):
         results = {name: [] for name in contestants}
         for _ in range(ROUNDS):
             for name, (program, options) in contestants.items():
                 results[name].append(self.once(program, **options))
-        print(f"\n| {title} | {unit} | Range | CPU ms | Of it PostgreSQL |\n|---|---|---|---|---|")
+        header(title, unit, "Range", "CPU ms", "Of it PostgreSQL")
         for name, rounds in results.items():
             value, cpu, database = (
                 statistics.median(each[part] for each in rounds)
@@ -55,8 +72,16 @@ class Bench:
             spread = " to ".join(
                 figure(end(each["value"] for each in rounds)) for end in (min, max)
             )
-            cells = (name, figure(value), spread, figure(cpu), figure(database) if database else "")
-            print(f"| {' | '.join(cells)} |", flush=True)
+            row(name, value, spread, cpu, database or "")
+
+
+def header(*titles):
+    print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+
+
+def row(*cells):
+    texts = (each if isinstance(each, str) else figure(each) for each in cells)
+    print(f"| {' | '.join(texts)} |", flush=True)
 
 
 def figure(value):

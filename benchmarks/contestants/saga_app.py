@@ -1,13 +1,17 @@
 """The saga, flow or participants for one kind of work."""
 
+import asyncio
+
 from celery import Celery
 from pydantic import BaseModel, create_model
 
 import sagas
-from benchmarks.contestants import given, option, step
+from benchmarks.contestants import IO_SECONDS, given, option, step
 
 app = Celery("bench", broker=given.broker)
 app.conf.update(saga_database_url=given.database, worker_send_task_events=option("events", False))
+TOKEN = "benchmark" * 4
+app.conf.update(saga_async_concurrency=option("coroutines", 1), saga_dashboard_token=TOKEN)
 sagas.install(app)
 # The peers' steps run at least once, which is what `idempotent` allows here.
 OPTIONS = {"idempotent": option("idempotent", True)}
@@ -23,6 +27,11 @@ class Order(BaseModel):
 
 def act(key: str, text: str) -> str:
     step()
+    return text
+
+
+async def act_async(key: str, text: str) -> str:
+    await asyncio.sleep(IO_SECONDS)
     return text
 
 
@@ -48,7 +57,8 @@ def as_flow():
 
 def as_saga():
     locks = {"own_lock": ["order:{key}"], "one_lock": ["account:{account}"]}.get(given.work, [])
-    saga = sagas.Saga("order", input=Order, key="key", locks=locks, fair_by=option("fair_by"))
+    more = {"locks": locks, "fair_by": option("fair_by"), "labels": option("labels", ())}
+    saga = sagas.Saga("order", input=Order, key="key", **more)
     if given.work == "each":
         saga.step(name="item", each={"item": "items"}, **OPTIONS)(lambda key, item: item)
         return saga
@@ -65,7 +75,8 @@ def as_saga():
         elif given.work == "timer":
             options["delay"] = 86400
         unwinds = given.work == "unwinds"
-        added = saga.step(**options)(refuse if unwinds and number == STEPS - 1 else act)
+        handler = act_async if option("coroutines") else act
+        added = saga.step(**options)(refuse if unwinds and number == STEPS - 1 else handler)
         if unwinds:
             added.compensate(**OPTIONS)(act)
     return saga
