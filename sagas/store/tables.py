@@ -166,7 +166,10 @@ locks = Table(
     Column("arrival", Double, nullable=False),
     Column("tenure", Integer, nullable=False),
     Column("held", Boolean, nullable=False),
-    Index("sagas_locks_queue", "name", "arrival", "run_id"),
+    # As for `sagas_work_lane`, the condition keeps it to queries that give a name.
+    Index(
+        "sagas_locks_queue", "name", "arrival", "run_id", postgresql_where=text("name IS NOT NULL")
+    ),
     _partial_index("sagas_locks_held", "held", "name", unique=True),
 )
 

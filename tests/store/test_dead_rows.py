@@ -6,8 +6,10 @@ import psycopg
 import pytest
 from sqlalchemy import create_engine
 
+from sagas import Saga
 from sagas.runtime import coordinator
 from sagas.store.outbox import MESSAGE
+from tests.apps.orders import Order
 from tests.support.in_process import WorkerInProcess
 from tests.support.waiting import until
 
@@ -51,15 +53,15 @@ def clock(cluster, monkeypatch):
     return now
 
 
-def entries_read(cluster, index, action):
-    """A backend reports its counts as it ends."""
+def count_read(cluster, index, action, what="idx_tup_read"):
+    """Entries, by default. A backend reports its counts as it ends."""
     others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND state = 'idle'"
 
     def total():
         cluster.engine.database.close()
         until(lambda: not cluster.sql(others))
-        query = f"SELECT idx_tup_read FROM pg_stat_user_indexes WHERE indexrelname = '{index}'"
-        return cluster.sql(query)[0][0]
+        views = "pg_stat_user_indexes NATURAL JOIN pg_statio_user_indexes"
+        return cluster.sql(f"SELECT {what} FROM {views} WHERE indexrelname = '{index}'")[0][0]
 
     before = total()
     action()
@@ -92,7 +94,7 @@ def test_workers_do_not_read_the_queues_dead_entries(cluster, worker, clock, ana
     store.eras.advance()
     for index in ("sagas_work_lane", "sagas_work_pkey"):
         cluster.sql("UPDATE sagas_work SET reserved_until = 0")
-        assert 0 < entries_read(cluster, index, look) < 200
+        assert 0 < count_read(cluster, index, look) < 200
 
 
 @pytest.mark.parametrize("analysed", [False, True])
@@ -106,8 +108,8 @@ def test_a_sweep_does_not_read_dead_entries_again(cluster, worker, clock, index,
         coordinator.sweep(cluster.engine, "test")
         cluster.engine.store.upkeep.prune(100, lambda *_: "")
 
-    assert entries_read(cluster, index, sweep) >= DEAD
-    assert entries_read(cluster, index, lambda: [sweep() for _ in range(3)]) < 200
+    assert count_read(cluster, index, sweep) >= DEAD
+    assert count_read(cluster, index, lambda: [sweep() for _ in range(3)]) < 200
 
 
 def test_rows_behind_a_bookmark_are_found_the_sooner_the_nearer_they_are(cluster, worker, clock):
@@ -202,3 +204,19 @@ def test_a_retry_runs_eras_after_its_run_began(cluster, worker, provider):
     cluster.worker()
     assert run.wait(60).state == "completed"
     assert len(provider.requests("o-1", "charge")) == 2
+
+
+@pytest.mark.parametrize("index", ["sagas_locks_pkey", "sagas_locks_queue", "sagas_locks_held"])
+def test_a_lock_is_found_without_reading_the_others(cluster, worker, index):
+    """Statistics that call the table empty make every index look as good as the right one."""
+    rows = f"SELECT md5(n::text), n, 0, 1, true FROM generate_series(1, {DEAD}) n"
+    cluster.sql(f"INSERT INTO sagas_locks {rows}; DELETE FROM sagas_locks")
+    cluster.sql("ANALYZE")
+    saga = Saga("with_a_lock", input=Order, key="order_id", locks=["order:{order_id}"])
+    saga.step(name="only")(lambda: None)
+
+    def lock_and_unlock():
+        saga.start({"order_id": "o-1"}).cancel()
+        until(lambda: not cluster.sql("SELECT 1 FROM sagas_outbox WHERE kind = 'message'"))
+
+    assert count_read(cluster, index, lock_and_unlock, "idx_blks_hit + idx_blks_read") < 100

@@ -78,6 +78,7 @@ def upgrade() -> None:
     op.rename_table("sagas_tallies", "sagas_counters")
     _create_tables()
     _index_runs()
+    _index_locks()
     _label_parts_of_keys()
     _move_leases()
     _move_limits(vacated=_move_messages())
@@ -156,6 +157,12 @@ def _index_runs() -> None:
         op.create_index(
             f"sagas_runs_{name}", "sagas_runs", [*columns, "created_at"], postgresql_where=where
         )
+
+
+def _index_locks() -> None:
+    op.drop_index("sagas_locks_queue", "sagas_locks")
+    columns, where = ["name", "arrival", "run_id"], text("name IS NOT NULL")
+    op.create_index("sagas_locks_queue", "sagas_locks", columns, postgresql_where=where)
 
 
 def _label_parts_of_keys() -> None:
