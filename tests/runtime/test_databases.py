@@ -45,7 +45,7 @@ def test_a_client_that_stops_reading_a_result_holds_no_ready_work(cluster, postg
         cluster.configure(saga_database_url=tap.url)
         work = cluster.engine.store.work
         reserve = partial(work.reserve, *work.lanes("celery"))
-        reserve(0, print)  # connects and prepares
+        reserve(1, print)  # connects and prepares
         tap.reading.clear()
         pool.submit(reserve, 500, print)
         cluster.configure(saga_database_url=direct)
