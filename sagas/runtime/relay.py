@@ -53,6 +53,12 @@ class Relay:
         engine = self._engine
         if not (ready := [work for _, effects in committed for work in effects.send]):
             return
+        if (
+            engine.database.timer() - committed[0].after.read_at
+            > engine.settings.sweep_interval / 2
+        ):
+            with suppress(*UNAVAILABLE):  # the era in which it was queued may have ended since
+                engine.store.eras.bring_forward(work.id for work in ready)
         if local := [work for work in ready if not work.remote]:
             # The async worker's attempts outlive a message, so none may bear their ids.
             infos = (engine.task(task) for task in {work.task for work in local})

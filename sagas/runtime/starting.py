@@ -145,6 +145,7 @@ class _Batch:
     def create(self, unit: UnitOfWork, execute: Execute) -> None:
         offered: dict[str, Change] = {}
         written: dict[str, float] = {}
+        read_at = self._store.database.timer()
         # Decided list by list, since the server ends a transaction that stays quiet for a lease.
         for keys in self._unmatched():
             new = [self._new_run(self._inputs[key]) for key in keys]
@@ -154,7 +155,7 @@ class _Batch:
         self.match_existing(execute)
         # A commit whose acknowledgement was lost shows up as a run that has our own id.
         self.created = [
-            Committed(each.after(written.get(each.run.id, 0), 0), each.effects)
+            Committed(each.after(written.get(each.run.id, 0), read_at), each.effects)
             for key in self._inputs
             if (each := offered.get(key)) and self.ids[key] == each.run.id
         ]

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Text, bindparam, exc, exists, func, literal_column, select, true, update
+from sqlalchemy import Text, bindparam, exc, func, literal_column, select, true, update
 
 from sagas.core.state import State
 from sagas.store.database import Database, Execute, as_rows
@@ -41,7 +41,11 @@ class Locks:
 
         names = dialect.rows("names", name=Text)
         heads = select(first_in(names.c.name).label("run_id")).select_from(names).cte("heads")
-        blocked = exists().where(mine.run_id == heads.c.run_id, first_in(mine.name) != mine.run_id)
+        # Not EXISTS, for which the planner may read every lock if it takes the table for empty.
+        behind = select(mine.name).where(
+            mine.run_id == heads.c.run_id, first_in(mine.name) != mine.run_id
+        )
+        blocked = behind.limit(literal_column("1")).correlate(heads).scalar_subquery().is_not(None)
         self._grant = database.hot(
             undurable(
                 update(locks)

@@ -92,6 +92,7 @@ def test_plans_made_on_a_small_database_suit_a_large_one(cluster, monkeypatch, s
         "plans_id",
     )
     few_rows = {("sagas_pauses_pkey", True), ("sagas_pauses_pkey", False), ("sagas_pauses", False)}
+    few_rows.add(("sagas_eras_pkey", False))  # only its last entry
     assert found - few_rows <= {(f"sagas_{name}", True) for name in by_id}
 
 

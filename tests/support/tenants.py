@@ -3,6 +3,9 @@
 NOTING = """
     CREATE TABLE commits (name text, setting text);
     CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER AS $$ BEGIN
+        IF to_jsonb(NEW) -> 'awaited' <> to_jsonb(OLD) -> 'awaited' THEN
+            RETURN NULL;  -- a waiter's mark, whose loss costs only time
+        END IF;
         INSERT INTO public.commits VALUES (TG_TABLE_NAME, current_setting('synchronous_commit'));
         RETURN NULL;
     END $$;
