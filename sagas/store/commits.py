@@ -30,7 +30,8 @@ from sqlalchemy import (
     update,
 )
 
-from sagas.store import limits
+from sagas.store import eras, limits
+from sagas.store.awaited import NOTIFYING
 from sagas.store.changes import Change, NewRun, Rows, carried_rows
 from sagas.store.database import Database, Execute, as_rows, id_rows, storable
 from sagas.store.durability import durable
@@ -150,6 +151,8 @@ class Commits:
         for slot in free.values():
             first = first.where(exists(select(slot)))
         first = first.returning(runs.c.id, runs.c.updated_at)
+        if chained and kind != "create":
+            first = first.returning(NOTIFYING)
         written: FromClause = (
             durable(first).cte("written") if chained else self._dialect.rows("ids", id=Text)
         )
@@ -198,7 +201,8 @@ class Commits:
     def _update_runs(self, several: bool) -> Any:
         dialect, clock = self._dialect, self._dialect.clock
         new = self._run_rows(now=Double, claims=Text, clock_error=Double)
-        due_at = new.now + new.due_in
+        # Never in the past, where it would lie behind the sweep's bookmark.
+        due_at = new.now + case((new.due_in < _ZERO, _ZERO), else_=new.due_in)
         # An early look does no harm, and while no indexed column changes, no index is written.
         soon_enough = and_(new.claims.is_not(None), runs.c.due_at.between(new.now, due_at))
         if several:
@@ -274,7 +278,9 @@ class Commits:
             "noted": insert(history, "noted", {"version": Integer, "entries": Text}, at=now),
             "labelled": insert(labels, "labelled", texts("name", "value"), created_at=created_at),
             "withdrawn": delete(work).where(named(work.c.id, "withdrawn", "id")),
-            "queued": insert(work, "queued", place, ready_at=now).on_conflict_do_nothing(),
+            "queued": insert(
+                work, "queued", place, ready_at=now, era=lambda _: eras.for_new_work(self._dialect)
+            ).on_conflict_do_nothing(),
             "released": update(slots)
             .where(named(slots.c.token, "released", "token"))
             .values(token=None, taken_at=_ZERO),

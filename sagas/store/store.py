@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 from sagas.core.plan import Plan
+from sagas.store.awaited import Awaited
 from sagas.store.commits import Commits
 from sagas.store.counters import Counters
 from sagas.store.database import Database
+from sagas.store.eras import Eras
 from sagas.store.leases import Leases
 from sagas.store.limits import Limits
 from sagas.store.locks import Locks
@@ -22,7 +24,9 @@ class Store:
         self.database, self.checked = database, False
         self.reads = Reads(database, deployed)
         self.commits = Commits(database)
+        self.awaited = Awaited(database)
         self.work = ReadyWork(database, self.reads)
+        self.eras = Eras(database)
         self.outbox = Outbox(database)
         self.leases = Leases(database)
         self.locks = Locks(database)

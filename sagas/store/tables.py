@@ -4,7 +4,7 @@ Times are seconds since the epoch. JSON is stored as ASCII text, since JSONB ref
 and rewrites numbers.
 """
 
-from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table, Text, false, text
 
 metadata = MetaData()
 
@@ -55,6 +55,7 @@ runs = Table(
     Column("parent_id", Bytewise),
     # Counts the runs that have had this key before, all of which have failed.
     Column("generation", Integer, nullable=False, server_default=text("0")),
+    Column("awaited", Boolean, nullable=False, server_default=false()),  # see `awaited.py`
     Column("due_at", Double),
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
@@ -112,6 +113,7 @@ work = Table(
     Column("run_id", Bytewise, nullable=False),
     Column("priority", Integer, nullable=False, server_default=text("3")),  # 1 goes first
     Column("tenant", Integer, nullable=False, server_default=text("0")),
+    Column("era", Integer, nullable=False, server_default=text("0")),  # see `eras.py`
     Column("operation", Text, nullable=False),
     Column("number", Integer, nullable=False),
     Column("remote", Boolean, nullable=False),
@@ -120,7 +122,18 @@ work = Table(
     Column("reserved_until", Double, nullable=False, server_default=text("0")),
     Column("sent_at", Double, nullable=False, server_default=text("0")),  # of a remote command
     Column("problem", Text),  # why it could not be claimed or sent
-    Index("sagas_work_lane", "queue", "task", "priority", "tenant", "id"),
+    # The condition keeps it to queries that name an era. Statistics often say that the queue is
+    # empty, and a plan may then look for an id by reading all of this.
+    Index(
+        "sagas_work_lane",
+        *("era", "queue", "task", "priority", "tenant", "id"),
+        postgresql_where=text("era IS NOT NULL"),
+    ),
+)
+
+# The greatest number is the queue's current era. Without a row, that is 0.
+eras = Table(
+    "sagas_eras", metadata, Column("number", Integer, primary_key=True, autoincrement=False)
 )
 
 outbox = Table(
@@ -153,7 +166,10 @@ locks = Table(
     Column("arrival", Double, nullable=False),
     Column("tenure", Integer, nullable=False),
     Column("held", Boolean, nullable=False),
-    Index("sagas_locks_queue", "name", "arrival", "run_id"),
+    # As for `sagas_work_lane`, the condition keeps it to queries that give a name.
+    Index(
+        "sagas_locks_queue", "name", "arrival", "run_id", postgresql_where=text("name IS NOT NULL")
+    ),
     _partial_index("sagas_locks_held", "held", "name", unique=True),
 )
 

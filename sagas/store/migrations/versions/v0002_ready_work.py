@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from alembic import op
-from sqlalchemy import Boolean, Column, Double, Integer, PrimaryKeyConstraint, Text, text
+from sqlalchemy import Boolean, Column, Double, Integer, PrimaryKeyConstraint, Text, false, text
 
 from sagas.core.keys import key_label, task_name
 from sagas.store.changes import without_child_ids
@@ -20,6 +20,32 @@ down_revision = "0001"
 BATCH = 5000
 _BYTEWISE = Text().with_variant(Text(collation="C"), "postgresql")
 _OFTEN = "autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000"
+# See `pooled.py`. It has the rights of its caller.
+_EXECUTE = """
+CREATE OR REPLACE FUNCTION sagas_execute(
+    named text, query text, arguments text, VARIADIC texts text[] DEFAULT '{}'
+) RETURNS SETOF record LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    marker text = quote_ident(named || '_is_prepared');
+    ignored text;
+BEGIN
+    -- An empty statement stands for the real one. Trying it costs a tenth of reading the list, and
+    -- a write in this block would take a second transaction id.
+    BEGIN
+        EXECUTE 'EXECUTE ' || marker;
+    EXCEPTION WHEN invalid_sql_statement_name THEN
+        IF NOT EXISTS (SELECT FROM pg_prepared_statements WHERE name = named) THEN
+            EXECUTE 'PREPARE ' || quote_ident(named) || query;
+        END IF;
+        EXECUTE 'PREPARE ' || marker || ' AS SELECT WHERE false';
+    END;
+    FOR place IN 1 .. cardinality(texts) LOOP
+        ignored = set_config('sagas.text_' || place, texts[place], true);
+    END LOOP;
+    RETURN QUERY EXECUTE 'EXECUTE ' || quote_ident(named) || arguments;
+END $$
+"""
 
 
 def _required(kind: Any, *names: str, default: str | None = None) -> list[Column[Any]]:
@@ -48,9 +74,11 @@ def _say(progress: str) -> None:
 def upgrade() -> None:
     op.add_column("sagas_runs", Column("operations", Text))
     op.add_column("sagas_runs", Column("history", Text, nullable=False, server_default=""))
+    op.add_column("sagas_runs", Column("awaited", Boolean, nullable=False, server_default=false()))
     op.rename_table("sagas_tallies", "sagas_counters")
     _create_tables()
     _index_runs()
+    _index_locks()
     _label_parts_of_keys()
     _move_leases()
     _move_limits(vacated=_move_messages())
@@ -59,6 +87,7 @@ def upgrade() -> None:
     for table in ("sagas_messages", "sagas_gates", "sagas_slots"):
         op.drop_table(table)
     if op.get_bind().dialect.name == "postgresql":
+        op.execute(_EXECUTE)
         op.execute(f"ALTER TABLE sagas_work SET ({_OFTEN}, fillfactor = 50)")
         op.execute(f"ALTER TABLE sagas_outbox SET ({_OFTEN})")
         # A small run's row is not compressed again at each step, and two of them fit in a page.
@@ -70,7 +99,7 @@ def _create_tables() -> None:
         "sagas_work",
         *_required(_BYTEWISE, "id", "queue", "task", "run_id"),
         *_required(Integer, "priority", default="3"),
-        *_required(Integer, "tenant", default="0"),
+        *_required(Integer, "tenant", "era", default="0"),
         *_required(Text, "operation"),
         *_required(Integer, "number"),
         *_required(Boolean, "remote"),
@@ -79,7 +108,9 @@ def _create_tables() -> None:
         Column("problem", Text),
         PrimaryKeyConstraint("id"),
     )
-    op.create_index("sagas_work_lane", "sagas_work", ["queue", "task", "priority", "tenant", "id"])
+    lane = ["era", "queue", "task", "priority", "tenant", "id"]
+    op.create_index("sagas_work_lane", "sagas_work", lane, postgresql_where=text("era IS NOT NULL"))
+    op.create_table("sagas_eras", Column("number", Integer, primary_key=True, autoincrement=False))
     op.create_table(
         "sagas_outbox",
         *_required(_BYTEWISE, "id"),
@@ -126,6 +157,12 @@ def _index_runs() -> None:
         op.create_index(
             f"sagas_runs_{name}", "sagas_runs", [*columns, "created_at"], postgresql_where=where
         )
+
+
+def _index_locks() -> None:
+    op.drop_index("sagas_locks_queue", "sagas_locks")
+    columns, where = ["name", "arrival", "run_id"], text("name IS NOT NULL")
+    op.create_index("sagas_locks_queue", "sagas_locks", columns, postgresql_where=where)
 
 
 def _label_parts_of_keys() -> None:
