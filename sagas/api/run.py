@@ -86,14 +86,16 @@ class Run:
         def look() -> Status | None:
             return (status := self._at_rest()) and status.with_history()
 
-        with await in_thread(lambda: self._wait(timeout, wake)) as wait:
-            while not (wait.should_look and (status := await in_thread(look))):
+        wait, status = await in_thread(lambda: (self._wait(timeout, wake), look()))
+        with wait:
+            while not status:
                 timer = loop.call_later(wait.next_pause(), woken.set)
                 try:
                     await woken.wait()
                 finally:
                     timer.cancel()
                 woken.clear()
+                status = await in_thread(look) if wait.should_look else None
         return status
 
     def cancel(

@@ -4,9 +4,8 @@ from contextlib import ExitStack
 from time import monotonic
 
 from sagas.runtime.engine import Engine
-from sagas.runtime.notifier import Notifier, Wake, notifier_of
+from sagas.runtime.notifier import POLLING_SPELL, Notifier, Wake, notifier_of
 
-POLLING_SPELL = 0.03  # seconds, in which a quick run ends and so is never marked
 MAX_POLL_PAUSE = 0.25
 LONGEST_PAUSE = 3600
 
@@ -34,8 +33,10 @@ class Wait(ExitStack):
     def next_pause(self) -> float:
         if (waited := monotonic() - self._began) >= self._limit:
             raise TimeoutError(f"run {self._run_id} has not come to rest after {self._limit:g} s")
-        if self._can_listen and not self._notifier and waited > POLLING_SPELL:
-            self._notifier = notifier_of(self._store)
-            self.enter_context(self._notifier.waking(self._run_id, self._wake))
+        if self._can_listen and not self._notifier:
+            # A lone waiter hears soonest by itself. Several share the notifier's statements.
+            if (notifier := notifier_of(self._store)).has_waiters or waited > POLLING_SPELL:
+                self._notifier = notifier
+                self.enter_context(notifier.waking(self._run_id, self._wake))
         pause = LONGEST_PAUSE if self._is_covered else min(0.0003 + waited / 10, MAX_POLL_PAUSE)
         return min(pause, self._limit - waited)

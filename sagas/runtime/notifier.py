@@ -1,7 +1,8 @@
 """Wakes the callers of `wait` in this process when their runs come to rest.
 
 One thread listens, marks the runs, and looks at them all now and then in case a notification was
-lost. Until it has a run covered, and wherever it cannot listen, that run's waiters poll.
+lost. At first it only polls for a run, together with the others, since a mark is a write and most
+runs end soon. Until it has a run covered, and wherever it cannot listen, that run's waiters poll.
 """
 
 import os
@@ -20,7 +21,9 @@ from sagas.store.store import Store
 
 Wake = Callable[[], object]
 
-LOOK_EVERY = 2  # seconds
+POLLING_SPELL = 0.03  # seconds, in which a quick run ends and so is never marked
+POLL_EVERY = 0.003
+LOOK_EVERY = 2
 MARK_AGAIN_AFTER = 0.25  # a run that was locked
 LINGER = 10  # without waiters, before the connection is closed
 LISTEN_AGAIN_AFTER = 2
@@ -32,13 +35,17 @@ class Notifier:
         self._awaited, self._lock, self._pid = store.awaited, Lock(), os.getpid()
         self._waiters: dict[str, set[Wake]] = {}  # by run
         self._covered: set[str] = set()
-        self._new: set[str] = set()
+        self._new: dict[str, float] = {}  # each with when to mark it
         self._is_running, self._used_at = False, 0.0
         self._bell: socket.socket | None = None  # tells the thread of new runs
 
     def covers(self, run_id: str) -> bool:
         """Whether its waiters are sure to be woken, and so need not poll."""
-        return run_id in self._covered
+        return run_id in self._new or run_id in self._covered
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._waiters)
 
     @contextmanager
     def waking(self, run_id: str, wake: Wake) -> Iterator[None]:
@@ -48,7 +55,7 @@ class Notifier:
             if self._bell and run_id not in self._covered:
                 if not self._new:
                     self._bell.send(b".")
-                self._new.add(run_id)
+                self._new.setdefault(run_id, monotonic() + POLLING_SPELL)
             if not self._is_running:
                 with suppress(RuntimeError):  # no thread can be started while the interpreter exits
                     Thread(target=self._serve, name="sagas-notifier", daemon=True).start()
@@ -62,6 +69,7 @@ class Notifier:
                 if not self._waiters[run_id]:
                     del self._waiters[run_id]
                     self._covered.discard(run_id)
+                    self._new.pop(run_id, None)
 
     def _serve(self) -> None:
         while True:
@@ -74,7 +82,7 @@ class Notifier:
             except Exception as error:
                 logger.debug("waiters poll, since listening failed: %s", describe_error(error))
                 pause = LISTEN_AGAIN_AFTER
-            self._wake(self._covered)
+            self._wake(self._waiters)
             sleep(pause)
             with self._lock:
                 if not self._waiters or self._is_inherited:
@@ -99,15 +107,16 @@ class Notifier:
             while self._waiters or monotonic() < self._used_at + LINGER:
                 now = monotonic()
                 with self._lock:
-                    marked, self._new = self._new, set()
+                    marked = {each for each, at in self._new.items() if at <= now}
                     if now >= mark_at:
-                        marked = self._waiters.keys() - self._covered
+                        marked |= self._waiters.keys() - self._covered - self._new.keys()
                         mark_at = now + MARK_AGAIN_AFTER
-                    looked = marked
+                    looked = marked | self._new.keys()
                     if now >= look_at:
                         looked, look_at = set(self._waiters), now + LOOK_EVERY
                 self._cover(marked, looked)
-                ready = [key.fileobj for key, _ in selector.select(max(0, mark_at - monotonic()))]
+                pause = POLL_EVERY if self._new else max(0, mark_at - monotonic())
+                ready = [key.fileobj for key, _ in selector.select(pause)]
                 if self._is_inherited:
                     return
                 if ringing in ready:
@@ -126,12 +135,17 @@ class Notifier:
             resting, notifying = self._awaited.look(to_look_at)
             with self._lock:
                 self._covered |= self._waiters.keys() & notifying
-            self._wake(resting | (to_look_at - notifying) & self._covered)
+                unmarked = (to_look_at - notifying) & (self._covered | self._new.keys() & to_mark)
+                for each in notifying:
+                    self._new.pop(each, None)
+            self._wake(resting | unmarked)
 
     def _wake(self, ids: Iterable[str]) -> None:
         with self._lock:
             ids = list(ids)
             self._covered.difference_update(ids)
+            for each in ids:
+                self._new.pop(each, None)
             wakes = [wake for each in ids for wake in self._waiters.get(each, ())]
         for wake in wakes:
             with suppress(RuntimeError):  # its event loop has been closed

@@ -37,7 +37,7 @@ class Change(Record):
 
     def __post_init__(self) -> None:
         history, was = self.effects.history, self.before.inline
-        self.entries = records.ENTRIES.dump(history) if history else ""
+        self.entries = records.history_line(history) if history else ""
         if was is not None:
             changed, operations = sorted(self.effects.changed), self.run.operations
             lines = was.lines | {name: _line(operations[name]) for name in changed}

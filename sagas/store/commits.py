@@ -65,8 +65,13 @@ class Commits:
         self._database, self._dialect = database, database.dialect
         self._statements = cache(self._build)
 
-    def create(self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute) -> dict[str, float]:
-        """Returns the time for each whose key was free."""
+    def create(
+        self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute, patient: bool = True
+    ) -> dict[str, float]:
+        """Returns the time for each whose key was free.
+
+        Unless `patient`, it soon gives up on a key that another transaction holds, with an error.
+        """
         rows = [
             each.change.run_row()
             | {
@@ -78,7 +83,12 @@ class Commits:
             }
             for each in new
         ]
-        values = {"saga_name": plan.plan.saga, "plan": plan.id, "plan_body": plan.body}
+        values: dict[str, Any] = {
+            "saga_name": plan.plan.saga,
+            "plan": plan.id,
+            "plan_body": plan.body,
+        }
+        values["lock_timeout"] = None if patient else _LOCK_TIMEOUT
         carried = carried_rows([each.change for each in new])
         for each in new:
             for name, value in {(name, storable(value)) for name, value in each.labels}:
@@ -192,7 +202,10 @@ class Commits:
             "created_at": clock,
             "updated_at": clock,
         }
-        return self._insert(runs, values, true()).on_conflict_do_nothing()
+        return self._insert(runs, values, self._limiting_waits()).on_conflict_do_nothing()
+
+    def _limiting_waits(self) -> Any:
+        return self._dialect.setting("lock_timeout", bindparam("lock_timeout", type_=Text))
 
     def _insert_plan(self) -> Any:
         values = {"id": bindparam("plan", type_=Text), "body": bindparam("plan_body", type_=Text)}
@@ -209,7 +222,7 @@ class Commits:
             named = dialect.unlocked(runs.c.id, select(dialect.rows("ids", id=Text)))
         else:
             named = runs.c.id == bindparam("run", type_=Text)
-            named &= dialect.setting("lock_timeout", bindparam("lock_timeout", type_=Text))
+            named &= self._limiting_waits()
         is_paused = dialect.position(new.claims, _COMMA + pauses.c.task + _COMMA) > _ZERO
         return (
             update(runs)

@@ -21,6 +21,10 @@ from sagas.core.state import Attempt, Operation, Progress
 
 T = TypeVar("T")
 
+# A list may leave out its last defaults, which msgspec reads but does not write.
+_NO_FLAGS = ",false" * 7 + "]]}"  # of the last attempt in an operation
+_NO_WORDS = ',"","",""]'  # in an entry
+
 
 def _plain(value: Any) -> object:
     """Users' text and numbers may be of a subclass, such as Django's `SafeString`."""
@@ -68,7 +72,13 @@ SUBSCRIPTION: Format[Subscription] = Format(Subscription)
 
 def without_result(operation: Operation) -> str:
     """A result is stored apart, so that it is not escaped and a long one need not be read."""
-    return OPERATION.dump(structs.replace(operation, result=None))
+    text = OPERATION.dump(structs.replace(operation, result=None))
+    return text[: -len(_NO_FLAGS)] + "]]}" if text.endswith(_NO_FLAGS) else text
+
+
+def history_line(entries: tuple[Entry, ...]) -> str:
+    # Two quotes after a comma cannot be part of a string.
+    return ENTRIES.dump(entries).replace(_NO_WORDS, "]")
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,9 @@ def test_every_failure(fake, given, answers, webhooks, faults):
     customer(fake, *answers, webhooks=webhooks)
     found = explore(order, given, world=world, invariant=books_balance, faults=faults)
     assert faults == 1 or set(found.unreached) <= {"pay.void"}
-    assert all(place.startswith("pay.compensate") for place in found.parked)
+    # With two faults, a frozen attempt can report after the void. That is left to a person.
+    expected = ("pay.compensate", *["pay (disputed)"] * (faults == 2))
+    assert all(place.startswith(expected) for place in found.parked)
 
 
 @pytest.mark.parametrize(

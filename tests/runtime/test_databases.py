@@ -87,8 +87,8 @@ def test_an_outage_longer_than_a_steps_timeout_parks_nothing(make_cluster, postg
     gate = cluster.provider.gate("charge", "o-1", "after")
     busy, run = cluster.worker(pool="threads"), cluster.start("hasty")
     gate.reached()
-    cluster.worker(pool="threads")
     postgres.stop()
+    cluster.worker(pool="threads")
     gate.open()
     until(lambda: busy.said("waits for the database"))
     busy.send(signal.SIGSTOP)  # so that the sweep is the first to find the database again

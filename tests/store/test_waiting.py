@@ -27,7 +27,7 @@ from tests.support.waiting import until
 notifier.LOOK_EVERY = 1000
 run = registry.sagas["plain"].start({"order_id": "green"})
 waiter = gevent.spawn(run.wait)
-until(lambda: notifier.notifier_of(registry.current().store).covers(run.id))
+until(lambda: run.id in notifier.notifier_of(registry.current().store)._covered)
 run.cancel()
 assert waiter.get(timeout=60).state == "failed"
 """
@@ -46,7 +46,7 @@ def waiter(cluster):
         def waiter(run, covered=True):
             future = pool.submit(run.wait, 90)
             own = notifier.notifier_of(cluster.engine.store)
-            until(lambda: own.covers(run.id) if covered else run.id in own._waiters)
+            until(lambda: run.id in (own._covered if covered else own._waiters))
             return future
 
         yield waiter
@@ -150,7 +150,7 @@ def test_a_thousand_async_waiters_share_one_connection(cluster):
 
     def end_them():
         until(lambda: sum(map(len, list(own._waiters.values()))) == 1000)
-        until(lambda: all(own.covers(run.id) for run in runs))
+        until(lambda: all(run.id in own._covered for run in runs))
         assert len(cluster.sql(LISTENERS)) == 1
         for run in runs[1:]:
             run.cancel()

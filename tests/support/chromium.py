@@ -17,9 +17,11 @@ _QUIET = [
 
 @contextmanager
 def launched():
+    # A test's own TMPDIR is too long for the path of Chromium's socket.
+    env = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
-            executable_path=binary("chromium", "chromium"), args=_QUIET
+            executable_path=binary("chromium", "chromium"), args=_QUIET, env=env
         )
 
 

@@ -90,8 +90,8 @@ def upgrade() -> None:
         op.execute(_EXECUTE)
         op.execute(f"ALTER TABLE sagas_work SET ({_OFTEN}, fillfactor = 50)")
         op.execute(f"ALTER TABLE sagas_outbox SET ({_OFTEN})")
-        # A small run's row is not compressed again at each step, and two of them fit in a page.
-        op.execute("ALTER TABLE sagas_runs SET (toast_tuple_target = 4400, fillfactor = 70)")
+        # A small run's row is not compressed again at each step.
+        op.execute("ALTER TABLE sagas_runs SET (toast_tuple_target = 4400, fillfactor = 90)")
 
 
 def _create_tables() -> None:
