@@ -15,6 +15,7 @@ PARTS = (
     speed.features,
     speed.interfaces,
     speed.many_workers,
+    speed.waiting,
     speed.storage,
     speed.growth,
     speed.scale,
@@ -22,6 +23,7 @@ PARTS = (
     speed.migration,
     speed.tools,
     recovery.recovery,
+    speed.soak,
 )
 
 by_name = {part.__name__: part for part in PARTS}

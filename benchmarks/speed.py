@@ -149,6 +149,22 @@ def many_workers(bench):
             row(f"{count}, {'' if idempotent else 'not '}idempotent", *cells)
 
 
+def waiting(bench):
+    header("Waiters", "Median lag, ms", "Longest", "Statements a second")
+    for count in (50, 2000):
+        found = bench.once("awaiting", runs=count)
+        row(f"{count:,}", found["value"], found["worst"], found["statements"])
+
+
+def soak(bench):
+    """At half of the rate at which two cores start and finish runs one call at a time."""
+    rate = round(bench.once("with_sagas", runs=5000)["value"] / 2)
+    periods = bench.once("soak", rate=rate, minutes=20)["periods"]
+    header(f"Minutes at {rate} runs a second", *periods[0])
+    for number, each in enumerate(periods, 1):
+        row(f"{2 * number - 2} to {2 * number}", *each.values())
+
+
 def storage(bench):
     found = bench.once("stored_size", runs=10_000)
     print(f"\nA finished run keeps {found['value']:,.0f} bytes; its row has {found['row']:,.0f}")

@@ -40,18 +40,10 @@ SIZES = """
     FROM pg_class WHERE relkind = 'r' AND relname LIKE 'sagas%'
 """
 BUFFERS = "SELECT blks_hit + blks_read FROM pg_stat_database WHERE datname = current_database()"
-COLUMNS = {
-    "rate": "Runs/s",
-    "median": "Median ms",
-    "p99": "p99 ms",
-    "cpu": "CPU ms",
-    "workers": "Of it workers",
-    "database": "Of it PostgreSQL",
-    "buffers": "Buffers",
-    "tables": "Tables MB",
-    "queue": "Of it the queue",
-    "memory": "Workers MB",
-}
+COLUMNS = (
+    *("Runs/s", "Median ms", "p99 ms", "CPU ms", "Of it workers", "Of it PostgreSQL", "Buffers"),
+    *("Tables MB", "Of it the queue", "Workers MB"),
+)
 app.conf.saga_retention = RETENTION
 
 
@@ -103,7 +95,6 @@ def report(connection, began, ended, *measured):
     """Of the runs that finished in a period. It reads the whole table, so it waits for the end."""
     finished, latency = connection.execute(LATENCY, (began, ended)).fetchone()
     figures = (finished / (ended - began), *(latency or (0, 0)), *measured)
-    print("|", " | ".join(f"{each:.2f}" for each in figures), "|", flush=True)
     return dict(zip(COLUMNS, figures, strict=True))
 
 
@@ -119,9 +110,8 @@ def main():
         with snapshot():
             measured = [period(worker, connection) for _ in range(PERIODS)]
         wait_for_all()
-        print("|", " | ".join(COLUMNS.values()), "|\n" + "|---" * len(COLUMNS) + "|")
         periods = [report(connection, *each) for each in measured]
-    print(json.dumps({"value": periods[-1]["rate"], **periods[-1], "periods": periods}))
+    print(json.dumps({"periods": periods}))
 
 
 if __name__ == "__main__":

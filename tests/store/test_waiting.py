@@ -84,6 +84,17 @@ def test_only_the_end_of_an_awaited_run_notifies(cluster, waiter):
     assert heard == [run.id]
 
 
+def test_runs_that_end_soon_are_polled_together_and_never_marked(cluster, waiter, monkeypatch):
+    first, quick = cluster.start("plain", "first"), cluster.start("plain", "quick")
+    futures, own = [waiter(first)], notifier.notifier_of(cluster.engine.store)
+    monkeypatch.setattr(notifier, "POLLING_SPELL", 1000)
+    futures.append(waiter(quick, covered=False))
+    assert own.covers(quick.id)
+    quick.cancel(), first.cancel()
+    assert [each.result(60).state for each in futures] == ["failed"] * 2
+    assert cluster.sql("SELECT id FROM sagas_runs WHERE awaited") == [(first.id,)]
+
+
 def test_a_locked_run_is_marked_later_and_holds_up_no_other(cluster, waiter):
     locked, free = cluster.start("plain", "locked"), cluster.start("plain", "free")
     with connect(cluster) as connection:
