@@ -10,8 +10,9 @@ from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.moves import UNWANTED
 from sagas.core.plan import COMPENSATE, PREPARE
+from sagas.core.run import RunState
 from sagas.core.signals import expires_at
-from sagas.core.state import Operation, Phase, RunState, Standing
+from sagas.core.state import Operation, Phase, Standing
 
 LAST_DAY = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 

@@ -11,7 +11,7 @@ from sagas.api.connections import awaited, joined
 from sagas.core import errors
 from sagas.core.errors import DefinitionError, NotFound
 from sagas.core.events import Answer
-from sagas.core.state import RunState
+from sagas.core.run import RunState
 from sagas.definition.calls import clipped, stated
 from sagas.definition.codec import Codec, ValueSettings
 from sagas.definition.names import checked_name

@@ -11,7 +11,7 @@ from sagas.api.connections import awaited, unit_for_start
 from sagas.api.listing import Listing, filter_for
 from sagas.api.run import Run, who
 from sagas.core.errors import DefinitionError, InvalidInput, NotFound
-from sagas.core.state import DEFAULT_PRIORITY, Progress
+from sagas.core.run import DEFAULT_PRIORITY, Progress
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.durations import Duration
 from sagas.definition.inputs import ValidInput

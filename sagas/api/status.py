@@ -18,7 +18,8 @@ from sagas.core.fanout import stored_result
 from sagas.core.moves import advice_for
 from sagas.core.plan import RECONCILE, is_hook, step_of
 from sagas.core.repairs import obstacle_to_waking
-from sagas.core.state import Failure, Locking, Phase, RunState, State
+from sagas.core.run import Locking, RunState
+from sagas.core.state import Failure, Phase, State
 from sagas.core.stopping import deadline_of, obstacle_to_cancelling, obstacle_to_finishing
 from sagas.definition import data as untyped
 from sagas.definition.arguments import event_of

@@ -18,7 +18,8 @@ from sagas.console.views import Changed, Health, Overview, Page, RunView, run_vi
 from sagas.core import repairs
 from sagas.core.errors import InvalidInput, NotFound, Refused
 from sagas.core.events import Cancel, Event, FinishRequested, RetryRequested, WakeRequested
-from sagas.core.state import DEFAULT_PRIORITY, State
+from sagas.core.run import DEFAULT_PRIORITY
+from sagas.core.state import State
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.durations import seconds
 from sagas.definition.names import suggestion

@@ -11,7 +11,8 @@ from sagas.console.admin_service import UNFINISHED, AdminService
 from sagas.core import keys
 from sagas.core.errors import ConfigurationError, InvalidInput, SagaError
 from sagas.core.plan import COMPENSATE, HOOK, PREPARE, VOID, handler_of, is_hook, is_void, step_of
-from sagas.core.state import Operation, Phase, RunState, State
+from sagas.core.run import RunState
+from sagas.core.state import Operation, Phase, State
 from sagas.definition.arguments import check_can_bind
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.choreography import Choreography

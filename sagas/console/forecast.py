@@ -8,7 +8,8 @@ from sagas.core.decide import decide
 from sagas.core.events import Event, Outcome, Resolve
 from sagas.core.moves import in_flight
 from sagas.core.plan import COMPENSATE, action_of, is_void, step_of
-from sagas.core.state import Phase, RunState, State
+from sagas.core.run import RunState
+from sagas.core.state import Phase, State
 
 
 class Forecast:

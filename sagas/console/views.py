@@ -17,7 +17,8 @@ from sagas.console.paging import HISTORY_PAGE, Paging, Window, page_of
 from sagas.console.waits import Wait, waits
 from sagas.console.wording import utc
 from sagas.core import keys
-from sagas.core.state import DEFAULT_PRIORITY, Failure, State
+from sagas.core.run import DEFAULT_PRIORITY
+from sagas.core.state import Failure, State
 from sagas.definition.context import Event
 from sagas.runtime.stalls import Stall
 from sagas.store.limits import Pause

@@ -14,8 +14,9 @@ from sagas.core.cached import cached_property
 from sagas.core.draft import work_of
 from sagas.core.moves import Send, next_move
 from sagas.core.plan import handler_of, is_hook
+from sagas.core.run import Locking
 from sagas.core.signals import expires_at
-from sagas.core.state import RESTING, Locking, Operation, Phase, Queued, Standing
+from sagas.core.state import RESTING, Operation, Phase, Queued, Standing
 from sagas.runtime import stalls
 from sagas.store.leases import Workers
 from sagas.store.work import Backlog

@@ -7,18 +7,8 @@ from sagas.core.events import Answer, InternalMessage, MessageKind, Outcome
 from sagas.core.evidence import dispute, fail, finish, refuse
 from sagas.core.fanout import stored_result
 from sagas.core.plan import COMPENSATE, action_of
-from sagas.core.state import (
-    RESTING,
-    Cause,
-    Child,
-    Code,
-    Hold,
-    Operation,
-    Parent,
-    Phase,
-    RunState,
-    State,
-)
+from sagas.core.run import Parent, RunState
+from sagas.core.state import RESTING, Cause, Child, Code, Hold, Operation, Phase, State
 
 
 def tell_parent(draft: Draft, parent: Parent) -> None:

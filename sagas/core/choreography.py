@@ -8,18 +8,8 @@ from sagas.core.events import Emit, Tick
 from sagas.core.items import whole
 from sagas.core.moves import UNWANTED
 from sagas.core.plan import FlowPlan, Subscription
-from sagas.core.state import (
-    FROM_APP,
-    LATER_EVENT,
-    LATER_STEP,
-    RESTING,
-    Cause,
-    Emitted,
-    Hold,
-    Operation,
-    Phase,
-    RunState,
-)
+from sagas.core.run import FROM_APP, LATER_EVENT, LATER_STEP, RunState
+from sagas.core.state import RESTING, Cause, Emitted, Hold, Operation, Phase
 
 STALL = "flow.deadline"  # an operation without a handler, which parks a stalled flow
 MAX_EVENTS = 1000

@@ -41,7 +41,8 @@ from sagas.core.events import (
     WakeRequested,
     Work,
 )
-from sagas.core.state import Attempt, Cause, Claim, Operation, RunState
+from sagas.core.run import RunState
+from sagas.core.state import Attempt, Cause, Claim, Operation
 
 _OF_EVERY_RUN = {Start, ClaimRequested, Report}
 

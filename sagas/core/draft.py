@@ -11,7 +11,8 @@ from sagas.core.events import (
     Offer,
     Work,
 )
-from sagas.core.state import Attempt, Claim, Operation, Queued, RunState
+from sagas.core.run import RunState
+from sagas.core.state import Attempt, Claim, Operation, Queued
 
 
 class Draft:

@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from sagas.core import keys
 from sagas.core.plan import Policy, Subscription
-from sagas.core.state import DEFAULT_PRIORITY, Child, Failure, Record, Shape, State
+from sagas.core.run import DEFAULT_PRIORITY
+from sagas.core.state import Child, Failure, Record, Shape, State
 
 
 class Outcome(StrEnum):

@@ -3,7 +3,8 @@
 from sagas.core import children
 from sagas.core.draft import Draft
 from sagas.core.moves import is_wanted
-from sagas.core.state import Operation, Phase, RunState
+from sagas.core.run import RunState
+from sagas.core.state import Operation, Phase
 
 
 def fall_back(draft: Draft, failed: Operation) -> Operation | None:

@@ -10,7 +10,8 @@ from sagas.core.evidence import fail, finish
 from sagas.core.items import whole
 from sagas.core.moves import UNWANTED
 from sagas.core.plan import StepPlan
-from sagas.core.state import Operation, Phase, RunState
+from sagas.core.run import RunState
+from sagas.core.state import Operation, Phase
 
 
 def begin_items(draft: Draft, step: StepPlan) -> bool:

@@ -3,7 +3,8 @@ that a transition costs the same however many there are."""
 
 from typing import Any
 
-from sagas.core.state import Operation, is_item_name
+from sagas.core.run import is_item_name
+from sagas.core.state import Operation
 
 
 class NotLoaded(Exception):

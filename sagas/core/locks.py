@@ -2,7 +2,8 @@
 
 from sagas.core.draft import Draft
 from sagas.core.events import InternalMessage, MessageKind
-from sagas.core.state import Locking, State
+from sagas.core.run import Locking
+from sagas.core.state import State
 
 
 def admit(draft: Draft, message: InternalMessage) -> None:

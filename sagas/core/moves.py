@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from math import inf
 
 from sagas.core.plan import COMPENSATE, Policy, action_of, is_hook, is_void
-from sagas.core.state import Cause, Code, Operation, Phase, Record, RunState, Standing
+from sagas.core.run import RunState
+from sagas.core.state import Cause, Code, Operation, Phase, Record, Standing
 
 UNWANTED = "no longer wanted"
 

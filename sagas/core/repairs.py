@@ -9,7 +9,8 @@ from sagas.core.errors import Refused
 from sagas.core.events import REFUSALS, Outcome, Resolve, RetryRequested, WakeRequested
 from sagas.core.evidence import finish, judge_not_done, refuse, release
 from sagas.core.plan import PREPARE, is_hook
-from sagas.core.state import RESTING, Cause, Code, Operation, Phase, RunState, Standing
+from sagas.core.run import RunState
+from sagas.core.state import RESTING, Cause, Code, Operation, Phase, Standing
 
 _LATE_SUCCESSES = (Cause.PIVOT, Cause.SUPERSEDED)
 

@@ -3,7 +3,8 @@
 from sagas.core import fanout
 from sagas.core.draft import Draft
 from sagas.core.plan import PREPARE, StepPlan
-from sagas.core.state import Phase, RunState, Shape
+from sagas.core.run import RunState
+from sagas.core.state import Phase, Shape
 
 
 def go_on(draft: Draft) -> bool:

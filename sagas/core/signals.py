@@ -8,7 +8,8 @@ from sagas.core.events import Answer, Outcome, Signal
 from sagas.core.evidence import fail, finish
 from sagas.core.moves import UNWANTED
 from sagas.core.plan import StepPlan
-from sagas.core.state import Cause, Code, Operation, Phase, RunState
+from sagas.core.run import RunState
+from sagas.core.state import Cause, Code, Operation, Phase
 
 KEPT = "signal."  # an operation without a handler holds the value until the step comes to it
 

@@ -7,17 +7,8 @@ from sagas.core.draft import Draft
 from sagas.core.errors import Refused
 from sagas.core.events import Cancel, FinishRequested, InternalMessage
 from sagas.core.evidence import release
-from sagas.core.state import (
-    PARENT_FAILURE,
-    Cause,
-    Code,
-    Failure,
-    Operation,
-    Phase,
-    Refusal,
-    RunState,
-    State,
-)
+from sagas.core.run import PARENT_FAILURE, RunState
+from sagas.core.state import Cause, Code, Failure, Operation, Phase, Refusal, State
 
 _PASSING = (Cause.UNKNOWN, Cause.UNBOUND, Cause.STRANDED)
 _FOR_PARENT = "its parent run is unwinding"

@@ -4,7 +4,8 @@ from sagas.core.draft import Draft
 from sagas.core.evidence import dispute
 from sagas.core.moves import UNWANTED, is_wanted
 from sagas.core.plan import action_of, is_void
-from sagas.core.state import Attempt, Cause, Code, Operation, Phase, Refusal, RunState, Standing
+from sagas.core.run import RunState
+from sagas.core.state import Attempt, Cause, Code, Operation, Phase, Refusal, Standing
 
 MIN_RECHECK = 5  # seconds
 

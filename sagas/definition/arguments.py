@@ -27,7 +27,8 @@ from sagas.core.plan import (
     names_of,
     step_of,
 )
-from sagas.core.state import Attempt, Claim, Failure, Operation, Phase, RunState, State
+from sagas.core.run import RunState
+from sagas.core.state import Attempt, Claim, Failure, Operation, Phase, State
 from sagas.definition import data as untyped
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.choreography import REASON

@@ -19,7 +19,8 @@ from sagas.core.errors import DefinitionError, InvalidInput, SagaError
 from sagas.core.events import REFUSALS, Answer, Outcome, TaskRetry
 from sagas.core.moves import is_out_of_attempts
 from sagas.core.plan import action_of, step_of
-from sagas.core.state import Attempt, Claim, RunState
+from sagas.core.run import RunState
+from sagas.core.state import Attempt, Claim
 from sagas.definition import data as untyped
 from sagas.definition import tracebacks
 from sagas.definition.arguments import Arguments, context_of

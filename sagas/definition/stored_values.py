@@ -10,8 +10,9 @@ from pydantic_core import from_json
 
 from sagas.core.errors import ConfigurationError, InvalidInput
 from sagas.core.plan import COMPENSATE, PREPARE, step_of
+from sagas.core.run import RunState
 from sagas.core.signals import KEPT
-from sagas.core.state import Operation, Phase, RunState
+from sagas.core.state import Operation, Phase
 from sagas.definition.arguments import event_data
 from sagas.definition.blueprint import Blueprint, Placed
 from sagas.definition.calls import describe

@@ -8,7 +8,8 @@ from msgspec import Struct
 from sagas.core import keys
 from sagas.core.decide import ending, held
 from sagas.core.events import Answer, Outcome, ReconcileResult, Report
-from sagas.core.state import Attempt, Claim, RunState, Standing
+from sagas.core.run import RunState
+from sagas.core.state import Attempt, Claim, Standing
 from sagas.definition.calls import Call, bound_call, describe
 from sagas.runtime import headers, tracing
 from sagas.runtime.engine import Committed, Engine

@@ -17,7 +17,8 @@ from sagas.core.decide import decide
 from sagas.core.errors import ConfigurationError, NotFound, Refused
 from sagas.core.events import ClaimRequested, Effects, Event, Offer
 from sagas.core.plan import Plan, Policy, action_of
-from sagas.core.state import Record, RunState
+from sagas.core.run import RunState
+from sagas.core.state import Record
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.celery_tasks import ExistingTask
 from sagas.definition.steps import Operation

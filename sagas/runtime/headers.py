@@ -10,7 +10,7 @@ from celery import Celery, signals
 from kombu.utils import json
 
 from sagas.core.errors import InvalidInput
-from sagas.core.state import RunState
+from sagas.core.run import RunState
 
 MAX_BYTES = 16 * 1024  # each commit of the run writes them again
 

@@ -12,7 +12,7 @@ from time import monotonic
 
 from sagas.core import keys
 from sagas.core.events import Effects
-from sagas.core.state import RunState
+from sagas.core.run import RunState
 from sagas.runtime.logs import log_error
 from sagas.store.counters import BUCKETS, SECONDS
 from sagas.store.failures import UNAVAILABLE

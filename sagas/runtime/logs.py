@@ -7,7 +7,7 @@ from traceback import walk_tb
 
 from sagas.core.errors import SagaError
 from sagas.core.events import Effects
-from sagas.core.state import RunState
+from sagas.core.run import RunState
 from sagas.store.failures import describe_error
 
 logger = logging.getLogger("sagas")

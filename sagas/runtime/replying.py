@@ -6,7 +6,8 @@ from hashlib import sha256
 from sagas.core import keys
 from sagas.core.errors import NotFound
 from sagas.core.events import Answer, Reply
-from sagas.core.state import Operation, RunState
+from sagas.core.run import RunState
+from sagas.core.state import Operation
 from sagas.runtime.unit_of_work import UnitOfWork
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from sagas.core.errors import Refused
 from sagas.core.events import Entry
-from sagas.core.state import RunState, State
+from sagas.core.run import RunState
+from sagas.core.state import State
 from sagas.definition.inputs import digests_of_json
 from sagas.definition.secrets import MARKER
 from sagas.runtime.engine import Engine

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import count, islice
 from math import inf
 
-from sagas.core.state import RunState
+from sagas.core.run import RunState
 from sagas.runtime.engine import Engine, TaskInfo
 from sagas.runtime.group_commit import GroupCommit
 from sagas.runtime.logs import log_damage

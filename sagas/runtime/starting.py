@@ -12,7 +12,8 @@ from sagas.core.errors import Conflict, DefinitionError, InvalidInput, Refused
 from sagas.core.events import Answer, Outcome, Start
 from sagas.core.keys import task_name
 from sagas.core.plan import Plan
-from sagas.core.state import Code, Parent, Progress, RunState, State
+from sagas.core.run import Parent, Progress, RunState
+from sagas.core.state import Code, State
 from sagas.definition.blueprint import Blueprint
 from sagas.definition.calls import clipped
 from sagas.definition.choreography import Choreography

@@ -7,7 +7,8 @@ from math import inf
 from typing import Any
 
 from sagas.core.events import Effects, MessageKind
-from sagas.core.state import Locking, Operation, Record, RunState, is_item_name
+from sagas.core.run import Locking, RunState, is_item_name
+from sagas.core.state import Operation, Record
 from sagas.store import records
 from sagas.store.database import storable
 from sagas.store.outbox import LIFECYCLE, MESSAGE

@@ -29,7 +29,8 @@ from sqlalchemy import (
 from sagas.core.events import Entry
 from sagas.core.items import LazyItems, NotLoaded, whole
 from sagas.core.plan import COMPENSATE, Plan, action_of
-from sagas.core.state import Operation, Record, RunState, State, is_item_name
+from sagas.core.run import RunState, is_item_name
+from sagas.core.state import Operation, Record, State
 from sagas.store import records
 from sagas.store.bookmarks import SINCE, Bookmark
 from sagas.store.database import Database, Execute, as_rows, id_rows

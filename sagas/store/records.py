@@ -17,7 +17,8 @@ from pydantic_core import from_json, to_json
 from sagas.core.cached import cached_property
 from sagas.core.events import Entry, InternalMessage, LifecycleEvent
 from sagas.core.plan import Plan, Subscription
-from sagas.core.state import Attempt, Operation, Progress
+from sagas.core.run import Progress
+from sagas.core.state import Attempt, Operation
 
 T = TypeVar("T")
 

@@ -17,7 +17,8 @@ from sqlalchemy import (
 )
 
 from sagas.core.events import Entry
-from sagas.core.state import Progress, State
+from sagas.core.run import Progress
+from sagas.core.state import State
 from sagas.store import records
 from sagas.store.bookmarks import SINCE, Bookmark
 from sagas.store.database import Database, Execute, as_rows, id_rows

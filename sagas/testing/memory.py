@@ -20,7 +20,7 @@ from sqlalchemy.schema import CreateIndex, CreateTable
 
 from sagas.core.errors import SagaError
 from sagas.core.events import Answer, Entry, Work
-from sagas.core.state import RunState
+from sagas.core.run import RunState
 from sagas.definition.calls import Call
 from sagas.definition.codec import ValueSettings
 from sagas.definition.secrets import Keyring

@@ -14,7 +14,7 @@ from sqlalchemy import select
 from sagas.core.errors import NotFound, Refused, SagaError
 from sagas.core.events import Answer, Cancel, ClaimRequested, Outcome, Tick, Work
 from sagas.core.plan import RECONCILE, handler_of, is_hook
-from sagas.core.state import RunState
+from sagas.core.run import RunState
 from sagas.core.stopping import deadline_of
 from sagas.definition.calls import TASK_FAILED, describe
 from sagas.runtime import coordinator, registry

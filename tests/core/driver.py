@@ -20,7 +20,8 @@ from sagas.core.events import (
     Tick,
 )
 from sagas.core.plan import Plan, StepPlan
-from sagas.core.state import Attempt, RunState
+from sagas.core.run import RunState
+from sagas.core.state import Attempt
 from sagas.definition.options import policy_from
 
 DONE = Answer(Outcome.DONE, value="1")

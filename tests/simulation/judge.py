@@ -1,7 +1,8 @@
 """What must hold, read from the providers' ledger."""
 
 from sagas.core.plan import COMPENSATE, action_of, is_void
-from sagas.core.state import RESTING, Code, Locking, Phase, State
+from sagas.core.run import Locking
+from sagas.core.state import RESTING, Code, Phase, State
 from tests.simulation.providers import Violation
 
 

@@ -13,7 +13,8 @@ from sagas.core import events
 from sagas.core.decide import decide, ending, held
 from sagas.core.events import Answer, InternalMessage, MessageKind, Outcome
 from sagas.core.plan import PREPARE, action_of, handler_of, is_void, step_of
-from sagas.core.state import Attempt, Locking, Parent, Progress, RunState, Standing
+from sagas.core.run import Locking, Parent, Progress, RunState
+from sagas.core.state import Attempt, Standing
 from tests.simulation import judge, operators
 from tests.simulation.plans import Plans
 from tests.simulation.providers import ERROR, NOT_DONE, REJECTED, TRY_AGAIN, Providers, Violation

@@ -21,7 +21,8 @@ from sagas.console.commands.shared import (
 )
 from sagas.console.paging import Window
 from sagas.core.errors import NotFound
-from sagas.core.state import DEFAULT_PRIORITY, State
+from sagas.core.run import DEFAULT_PRIORITY
+from sagas.core.state import State
 from sagas.store.queries import Filter
 
 _PAGE = click.IntRange(1)

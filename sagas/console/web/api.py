@@ -16,7 +16,8 @@ from sagas.console.paging import PARAMETERS, asked_for
 from sagas.console.views import Changed, Overview, Page, RunView
 from sagas.console.web.request_context import RequestContext
 from sagas.core.errors import Conflict, InvalidInput
-from sagas.core.state import DEFAULT_PRIORITY, State
+from sagas.core.run import DEFAULT_PRIORITY
+from sagas.core.state import State
 from sagas.definition.codec import Codec
 from sagas.store.queries import Group
 

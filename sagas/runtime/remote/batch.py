@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from sagas.core.decide import is_queued
 from sagas.core.errors import InvalidInput, NotFound, Refused
 from sagas.core.events import Answer, ClaimRequested, Outcome, ReconcileResult, Report
-from sagas.core.state import RunState
+from sagas.core.run import RunState
 from sagas.runtime import replying
 from sagas.runtime.engine import Committed, Decision, Engine, Proposal, TaskInfo
 from sagas.runtime.logs import log_error, logger

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sagas.core.draft import work_of
 from sagas.core.events import Answer, ClaimRequested, Outcome, ReconcileResult, Report, Work
 from sagas.core.plan import action_of
-from sagas.core.state import RunState
+from sagas.core.run import RunState
 from sagas.definition.arguments import Arguments
 from sagas.definition.calls import describe
 from sagas.runtime import headers

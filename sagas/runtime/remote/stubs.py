@@ -8,7 +8,8 @@ from sagas.core.decide import held
 from sagas.core.errors import Refused, SagaError
 from sagas.core.events import Answer, Outcome
 from sagas.core.plan import COMPENSATE, action_of, handler_of
-from sagas.core.state import Attempt, Claim, RunState, Standing
+from sagas.core.run import RunState
+from sagas.core.state import Attempt, Claim, Standing
 from sagas.definition import data as untyped
 from sagas.definition.arguments import context_of
 from sagas.definition.calls import describe, follows_unknown
