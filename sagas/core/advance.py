@@ -49,7 +49,8 @@ def advance(draft: Draft) -> None:
     run, flow = draft.run, draft.plan.flow
     # A claim on the only live operation ends nothing and opens nothing.
     while not (draft.claims and len(run.progress.live) == 1):
-        _conclude_all(draft)
+        if not _has_only_gone_on(draft):
+            _conclude_all(draft)
         if run.progress.cancelling and stopping.unwind_if_cancelled(draft):
             continue
         if flow:
@@ -75,6 +76,19 @@ def advance(draft: Draft) -> None:
 def stranded_at(draft: Draft, operation: Operation, queued: Queued) -> float:
     # A run is decided before it is stored, when the time is not yet known.
     return max(queued.since, draft.run.created_at) + draft.plan.policy(operation.name).patience
+
+
+def _has_only_gone_on(draft: Draft) -> bool:
+    """In a straight saga, a step that is done and one that is new have nothing to conclude."""
+    run = draft.run
+    if not draft.plan.is_straight or run.progress.failure or run.progress.finished_by is not None:
+        return False
+    for name in run.progress.live:
+        operation = run.operations[name]
+        is_done = operation.phase is Phase.DONE and not operation.finishes
+        if not (is_done or (operation.phase is Phase.OPEN and draft.has_opened(name))):
+            return False
+    return True
 
 
 def _conclude_all(draft: Draft) -> None:

@@ -63,6 +63,9 @@ class Draft:
             if name in edited or not run.operations[name].is_running
         ]
 
+    def has_opened(self, name: str) -> bool:
+        return self._originals.get(name, True) is None
+
     def original(self, name: str) -> Operation | None:
         return self._originals[name]
 

@@ -156,6 +156,12 @@ class Plan:
         return any(map(is_void, self.policies))
 
     @cached_property
+    def is_straight(self) -> bool:
+        """Whether each step is one handler, with no alternative and nothing to withdraw."""
+        waits = any(step.child or step.signal for step in self.steps)
+        return not (waits or self.has_items or self.has_fallbacks or self.has_voids)
+
+    @cached_property
     def hooks(self) -> tuple[str, ...]:
         return tuple(name for name in self.policies if is_hook(name))
 

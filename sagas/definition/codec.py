@@ -23,6 +23,7 @@ from sagas.definition.stored_schema import bare, field_names, unstorable_part
 from sagas.definition.validators import Applied, sparing_instances
 
 MAX_PROBLEMS = 10
+_UNSET, _SECRET = UNSET.encode(), MARKER.encode()
 _PYDANTIC_ERRORS = frozenset(get_args(core_schema.ErrorType))
 # Pydantic words these from the schema alone. Other messages may quote the value.
 _SAFE_TO_QUOTE = {
@@ -103,11 +104,11 @@ class Codec:
             text = self.form.write(value)
         except ValueError:
             text = b""
-        if not text or (UNSET.encode() in text and self._holds_marks(self.form, value)):
+        if not text or (_UNSET in text and self._holds_marks(self.form, value)):
             raise InvalidInput(f"{self.label} cannot be stored, because {self._obstacle(value)}")
         if len(text) > storage.max_bytes:  # our own marks do not count
             check_size(len(to_json(unmarked(from_json(text)))), storage.max_bytes, self.label)
-        if text.isascii() and MARKER.encode() not in text:
+        if text.isascii() and _SECRET not in text:
             return text.decode()
         return ascii_json(storage.keyring.seal(from_json(text)))
 
@@ -117,7 +118,7 @@ class Codec:
     def read(self, form: Form, stored: str, keyring: Keyring, seen: list[Any] | None) -> Any:
         opened = MARKER in stored
         text = to_json(keyring.unseal(from_json(stored), seen)) if opened else stored.encode()
-        if UNSET.encode() in text and not form.kinds.isdisjoint(_UNTYPED):
+        if _UNSET in text and not form.kinds.isdisjoint(_UNTYPED):
             with suppress(*MISFITS):
                 if not self._holds_marks(form, value := form.read(text)):
                     return value

@@ -39,6 +39,7 @@ from sagas.definition.stored_schema import bare, is_secret, stored_schema
 # What pydantic, a custom type or a hook raises for a value or a text that is not its own.
 MISFITS = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError, PydanticUserError)
 _ANY: Any = {"type": "any"}
+_AS = AS.encode()
 _UNIONS = ("union", "tagged-union")
 _SEQUENCES = {"tuple": tuple, "deque": deque}
 _MAPPINGS = {"dict": dict, "ordered-dict": OrderedDict, "counter": Counter}
@@ -100,11 +101,13 @@ class Form:
 
     def write(self, value: object) -> bytes:
         """Raises `ValueError` if nothing would read back as this value."""
-        with suppress(*MISFITS):
+        try:
             text = self._plain.writer.to_json(value, warnings=False)
             back = self.read(text)
             if reads_back(back, value, True) if self._needs_a_close_look else back == value:
                 return text
+        except MISFITS:
+            pass
         nearest = None
         for word in self._words(value):
             with suppress(*MISFITS):
@@ -118,7 +121,7 @@ class Form:
         return nearest
 
     def read(self, text: bytes) -> Any:
-        if AS.encode() not in text:
+        if _AS not in text:
             return self._plain.reader.validate_json(text)
         data, kind = from_json(text), self._bare["type"]
         if is_wrapped(data) and (converter := self._converter(str(data[AS]))):

@@ -25,6 +25,9 @@ def check_shape(value: object, max_bytes: int, label: str) -> None:
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
         for each in level:
+            if type(each) is str:  # most values, at less cost
+                size += len(each)
+                continue
             if isinstance(each, SECRETS):
                 each = each.get_secret_value()
             if isinstance(each, _SMALL):
@@ -34,6 +37,7 @@ def check_shape(value: object, max_bytes: int, label: str) -> None:
             check_size(size, max_bytes, label)
             if not isinstance(inside, _TEXTS):
                 below += inside
+        check_size(size, max_bytes, label)
         if not below:
             return
         level = below
