@@ -19,8 +19,13 @@ T = TypeVar("T")
 Wrap = Callable[[Awaitable[Any]], Awaitable[Any]]
 
 GATHER_SECONDS = 0.002  # after one handler has ended, for others to share its commit
+_EXITS = (SystemExit, KeyboardInterrupt)
 
 _finish: ContextVar[Callable[[Awaitable[Any]], Any] | None] = ContextVar("finish", default=None)
+
+
+class HandlerExited(Exception):
+    """Stands for the likes of `SystemExit`, from a handler that shares its thread."""
 
 
 def finish(awaitable: Awaitable[T]) -> T:
@@ -58,6 +63,8 @@ class Coroutines:
         self._timers = [loop.call_at(min(loop.time() + seconds, self._first_deadline), loop.stop)]
         try:
             loop.run_forever()
+        except _EXITS:
+            pass  # asyncio lets these out of a task, which also keeps them for its own attempt
         finally:
             for timer in self._timers:
                 timer.cancel()
@@ -93,7 +100,12 @@ class Coroutines:
             self._step_aside(loop.create_task(scope.end(), context=context), inf)
         if not is_in_time:
             raise asyncio.CancelledError if self._is_cancelled else TimeoutError
-        return scope.result(handler)
+        try:
+            return scope.result(handler)
+        except (Exception, asyncio.CancelledError):
+            raise
+        except BaseException as error:  # which would end every attempt on this thread
+            raise HandlerExited(type(error).__name__) from error
 
     def _step_aside(self, task: asyncio.Task[Any], until: float) -> None:
         task.add_done_callback(self._note_done)

@@ -323,7 +323,7 @@ class Engine:
             new = [each for own, some in asked if own.id == plan.id for each in some]
             # In order of key, so that two statements that overlap cannot deadlock.
             new.sort(key=lambda each: each.change.before.key)
-            written |= self.store.commits.create(plan, new, self.database.execute, len(asked) == 1)
+            written |= self.store.commits.create(plan, new, self.database.execute, patient=False)
         return [written] * len(asked)
 
     def _unchecked_store(self) -> Store:

@@ -21,7 +21,7 @@ from sagas.definition.cancelling import is_idle, is_users
 from sagas.definition.exceptions import is_aiohttps_resend
 from sagas.definition.frames import callers, package_of
 from sagas.definition.outcomes import Interrupted
-from sagas.runtime.logs import logger
+from sagas.runtime.logs import log_error, logger
 
 __all__ = ["Scope", "finish", "thread_loop"]
 
@@ -232,6 +232,14 @@ class _Loop(asyncio.SelectorEventLoop):
                 if frame.f_locals.get("fut") not in scope.tasks:
                     scope.note(_CANCELLED)
         return super().create_future()
+
+    def default_exception_handler(self, context: dict[str, Any]) -> None:
+        """Asyncio's own would quote the error and the arguments, which may hold a payload."""
+        error = context.get("exception")
+        if isinstance(error, BaseException):
+            log_error("a task or callback of an async handler raised", error)
+        else:
+            logger.warning("asyncio: %s", context.get("message", "").partition("\n")[0])
 
     def set_default_executor(self, executor: Executor) -> None:
         self._threads = executor

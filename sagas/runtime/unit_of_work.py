@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from sqlalchemy.exc import DBAPIError
+
 from sagas.core.events import Event
 from sagas.runtime.engine import Committed, Engine, Proposal
 from sagas.store.changes import NewRun
 from sagas.store.database import Execute
+from sagas.store.failures import is_lock_timeout
 from sagas.store.reads import LONG
 from sagas.store.records import PlanRecord
 
@@ -52,7 +55,11 @@ class UnitOfWork:
     def create(self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute) -> dict[str, float]:
         """Single starts that commit by themselves share a statement with others at that moment."""
         if execute is self.engine.database.execute and len(new[0].change.before.input) < LONG:
-            return self.engine.shared_starts()((plan, new))
+            try:
+                return self.engine.shared_starts()((plan, new))
+            except DBAPIError as error:
+                if not is_lock_timeout(error):  # an open transaction has the key, so it waits alone
+                    raise
         return self.engine.store.commits.create(plan, new, execute)
 
     def after_commit(self, committed: Sequence[Committed]) -> None:

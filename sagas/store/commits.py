@@ -58,6 +58,7 @@ _COMMA: Any = literal_column("','", Text)
 _NOTHING: Any = literal_column("''", Text)
 # Or a few runs that another transaction has locked would take all of a worker's connections.
 _LOCK_TIMEOUT = "1s"
+_KEY_TIMEOUT = "50ms"  # for starts that others are waiting behind
 
 
 class Commits:
@@ -88,7 +89,7 @@ class Commits:
             "plan": plan.id,
             "plan_body": plan.body,
         }
-        values["lock_timeout"] = None if patient else _LOCK_TIMEOUT
+        values["lock_timeout"] = None if patient else _KEY_TIMEOUT
         carried = carried_rows([each.change for each in new])
         for each in new:
             for name, value in {(name, storable(value)) for name, value in each.labels}:

@@ -26,6 +26,10 @@ def describe_error(error: BaseException) -> str:
     return " ".join(filter(None, (type(original).__name__, _code(original))))
 
 
+def is_lock_timeout(error: BaseException) -> bool:
+    return _code(getattr(error, "orig", error)) == "55P03"
+
+
 def classified(error: Any) -> Any:
     """SQLAlchemy's error, or one that is not among `UNAVAILABLE` if it would only come again."""
     code = _code(getattr(error, "orig", None) or error).removeprefix("SQLITE_")

@@ -12,6 +12,7 @@ from typing import Any
 from sqlalchemy import Float
 
 IS_INSTALLED = "SELECT has_function_privilege(to_regproc('sagas_execute'), 'EXECUTE')"
+NOT_CALLABLE = ("42501", "42883")  # it has been revoked or dropped since
 
 
 class PooledStatement:

@@ -8,7 +8,7 @@ from sqlalchemy import Engine, event, exc
 
 from sagas.store.connecting import has_own_session
 from sagas.store.failures import classified, start_deadline
-from sagas.store.pooled import IS_INSTALLED, PooledStatement
+from sagas.store.pooled import IS_INSTALLED, NOT_CALLABLE, PooledStatement
 
 _CURSOR = "sagas_cursor"
 # A plan is kept for good, so it must suit a large table even if it is made for an empty one.
@@ -47,6 +47,9 @@ class Prepared:
             rows: Sequence[Any] = cursor.execute(sql, given, prepare=True).fetchall()
             return rows
         except driver.Error as error:
+            if self._pooled.get(sql) and error.sqlstate in NOT_CALLABLE:
+                self._pooled.clear()
+                return None
             if connection and not cursor.connection.broken:
                 raise classified(exc.DBAPIError.instance(None, None, error, driver.Error)) from None
             if connection:

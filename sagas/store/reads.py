@@ -42,6 +42,7 @@ OnDamage = Callable[[str, Exception], None]  # takes the run's id
 
 LONG = 32 * 1024
 KEPT_LONG = 16
+MAX_READ_AHEAD = 128  # items
 _ELIDED = "#"  # and the size, in place of a long value; no JSON begins so
 
 
@@ -105,11 +106,11 @@ class Reads:
         database.hot(self._load_large)
         of_run = row.run_id == bindparam("run", type_=Text)
         self._all_items = select(row.name, row.body, row.result).where(of_run, row.item == true())
-        # With IN, the planner may read all of the run's items to find the two.
-        self._item: Any = union_all(
-            *(self._all_items.where(row.name == bindparam(each)) for each in ("action", "undo"))
-        )
-        database.hot(self._item)
+        # With IN or a join, the planner may read all of the run's items to find a few.
+        wanted = dialect.rows("ids", id=Text).c.id
+        item = self._all_items.where(row.name == wanted)
+        found = (item.with_only_columns(each).scalar_subquery() for each in (row.body, row.result))
+        self._items = database.hot(select(wanted, *found).select_from(wanted.table))
         self._long_input = select(run.input).where(run.id == bindparam("run", type_=Text))
         self._long_result = select(row.result).where(
             of_run, row.item == bindparam("is_item", type_=Boolean), row.name == bindparam("named")
@@ -260,11 +261,12 @@ class Reads:
         if name is None:
             rows, items.has_all = execute(self._all_items, {"run": run.id}), True
         else:
-            action = action_of(name)
-            pair = {"action": action, "undo": action + COMPENSATE if name == action else name}
-            rows = execute(self._item, {"run": run.id, **pair})
-            items.loaded |= dict.fromkeys(pair.values())
-        items.loaded |= {name: _operation(body, result) for name, body, result in rows}
+            # Unwinding asks for item after item, and each time its decision begins again.
+            most = min(len(items.loaded) // 2, MAX_READ_AHEAD) if run.unwinding else 0
+            actions = _with_earlier_items(action_of(name), most)
+            names = {name, *actions, *(each + COMPENSATE for each in actions)}
+            rows = execute(self._items, {"run": run.id, **id_rows(names)})
+        items.loaded |= {name: body and _operation(body, result) for name, body, result in rows}
 
     def _whole(self, run: RunState, name: str, text: str, execute: Execute) -> str:
         """A result or, without a name, the input. Neither changes, so a long one is read once."""
@@ -276,6 +278,12 @@ class Reads:
             [[found]] = execute(self._long_result if name else self._long_input, values)
             self._long = dict([*self._long.items()][1 - KEPT_LONG :]) | {key: found}
         return found
+
+
+def _with_earlier_items(action: str, most: int) -> list[str]:
+    step, _, index = action.removesuffix("]").rpartition("[")
+    earlier = range(max(0, int(index) - most), int(index)) if step and index.isdigit() else ()
+    return [action, *(f"{step}[{each}]" for each in earlier)]
 
 
 def _operation(body: str, result: str | None) -> Operation:

@@ -52,6 +52,21 @@ def hanging():
     return made
 
 
+def exiting():
+    made = Saga("exiting", input=Order, key="order_id")
+
+    async def fail(order_id):
+        raise RuntimeError(f"quotes {order_id}")
+
+    @made.step(retry=Retry(1))
+    async def leave(order_id: str) -> None:
+        asyncio.create_task(fail(order_id))  # noqa: RUF006
+        await asyncio.sleep(0.01)
+        raise SystemExit
+
+    return made
+
+
 def quick():
     """Its first step makes no request, so many runs of it are claimed at once."""
     made = Saga("quick", input=Order, key="order_id")
@@ -107,7 +122,7 @@ def define():
         saga("limited", step("first", max_in_flight=20)),
         saga("locked", step("first"), locks=["account:{order_id}"]),
         *(timer(), payroll()),
-        *(concurrent(), hanging(), mixed(), quick()),
+        *(concurrent(), hanging(), exiting(), mixed(), quick()),
     ]
     return {each.name: each for each in every}
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 import sagas
 from sagas import Accepted, Context, Done, Flow, Rejected, Retry, Saga, TryAgain
 from sagas.runtime import registry
+from sagas.store.reads import Reads
 from sagas.testing import later
 from sagas.testing.memory import MemoryDatabase
 
@@ -128,3 +129,19 @@ def test_work_grows_no_faster_than_the_run(sandbox, monkeypatch, play):
         costs.append(sum(passed))
         passed.clear()
     assert costs[1] < 14 * costs[0]
+
+
+def test_unwinding_reads_many_items_in_few_statements(sandbox, monkeypatch):
+    saga = Saga("wide", input=Job, key="key")
+    one = saga.step(name="one", each={"item": "items"}, concurrency=100)(lambda item: item)
+    undone = []
+    one.compensate(lambda result: undone.append(result))
+    saga.step(name="end", delay=3600)(lambda: None)
+    run = saga.start(job(300))
+    sandbox.advance(1)
+    reads, load = [], Reads._load_items
+    monkeypatch.setattr(Reads, "_load_items", lambda *given: reads.append(1) or load(*given))
+    run.cancel()
+    assert run.wait().state == "failed"
+    assert sorted(undone) == list(range(300))
+    assert len(reads) < 30

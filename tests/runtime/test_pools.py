@@ -28,6 +28,18 @@ def test_an_async_handler_is_cancelled_at_its_deadline_and_others_go_on(make_cro
     assert {run.wait(60).state for run in others} == {"completed"}
 
 
+def test_an_async_handler_that_exits_ends_only_its_own_attempt(make_crowd):
+    cluster = make_crowd(saga_async_concurrency=20)
+    worker = cluster.worker(concurrency=1)
+    others = cluster.start_many("concurrent", 2, cents=3)  # which wait for a third
+    until(lambda: all("claimed" in events(run) for run in others))
+    assert "HandlerExited" in cluster.start("exiting").wait(60).parked[0].reason
+    others.append(cluster.start("concurrent", "third", cents=3))
+    assert {run.wait(60).state for run in others} == {"completed"}
+    until(lambda: worker.said("a task or callback of an async handler raised: RuntimeError"))
+    assert not worker.said("quotes o-1")
+
+
 @pytest.mark.parametrize("pool", ["prefork", "solo"])
 def test_long_async_handlers_keep_nothing_else_out_of_the_slot(make_crowd, pool):
     cluster = make_crowd(saga_async_concurrency=20)

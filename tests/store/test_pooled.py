@@ -75,6 +75,13 @@ def test_an_error_does_not_quote_the_values(pooled, postgres):
     assert "Private Lane" not in str(raised.value) + postgres.process.output
 
 
+def test_a_process_goes_on_when_the_function_is_taken_away(pooled):
+    for number in range(4):
+        if number == 2:
+            pooled.sql("DROP FUNCTION sagas_execute")
+        assert pooled.start("plain", f"o-{number}").created
+
+
 def test_runs_complete_without_the_function(pooled, work_off):
     pooled.sql("DROP FUNCTION sagas_execute")
     work_off("plain")

@@ -29,13 +29,12 @@ def holding(cluster, key):
 
 
 def together(cluster, pool, *starts):
-    """They queue behind a start that waits for a lock."""
+    """They queue behind a statement that is on its way."""
     shared = cluster.engine.shared_starts()
-    with holding(cluster, "first"):
-        pool.submit(cluster.start, "plain", "first")
-        until(lambda: shared.is_busy)
-        futures = [pool.submit(cluster.start, name, key, **more) for name, key, more in starts]
-        until(lambda: len(shared._waiting) == len(starts))
+    shared.is_busy = True
+    futures = [pool.submit(cluster.start, name, key, **more) for name, key, more in starts]
+    until(lambda: len(shared._waiting) == len(starts))
+    shared._hand_over()
     return futures
 
 
@@ -58,6 +57,7 @@ def test_a_key_that_an_open_transaction_holds_delays_only_its_own_start(cluster,
         with holding(cluster, "held"):
             held, free = together(cluster, pool, ("plain", "held", {}), ("plain", "free", {}))
             assert free.result().created
+            until(lambda: not cluster.engine.shared_starts().is_busy)
             assert not held.done()
         assert held.result().created
     assert "has not answered" not in caplog.text
