@@ -61,6 +61,7 @@ class Run:
         return hash(self.id)
 
     def status(self) -> Status:
+        """Reads the run from the database, as it is now."""
         execute = self._unit().execute
         return Status(self._engine, self._engine.load(self.id, execute), self._unit)
 
@@ -139,7 +140,7 @@ class Run:
     def retry(
         self, reason: str = "", by: str | None = None, *, connection: "Joinable | None" = None
     ) -> Status:
-        """Gives a parked run fresh budgets. It never repeats an operation on a guess."""
+        """Gives a parked run fresh attempts. It never repeats an operation on a guess."""
         return self._on(connection, "retry")._apply(RetryRequested(clipped(reason), who(by)))
 
     async def retry_async(

@@ -111,10 +111,11 @@ class Startable(Blueprint, Generic[Model]):
     def pause(
         self, operation: "str | Operation[..., Any]", reason: str = "", by: str | None = None
     ) -> None:
-        """No run claims another attempt of this operation until `resume`."""
+        """Stops every run from beginning an attempt of this operation, until `resume`."""
         pausing.pause(registry.current(), self.name, self.name_of(operation), reason, who(by))
 
     def resume(self, operation: "str | Operation[..., Any]") -> None:
+        """Lets a paused operation make attempts again."""
         pausing.resume(registry.current(), self.name, self.name_of(operation))
 
     def _accept_all(self, inputs: Iterable[Model | Mapping[str, Any]]) -> list[ValidInput]:

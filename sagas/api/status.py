@@ -105,14 +105,20 @@ class _ByStep(dict[str, R]):
 
 
 class Status:
+    """A snapshot of a run. Call `run.status()` again for a newer one."""
+
     def __init__(self, engine: Engine, snapshot: Snapshot, unit: Callable[[], UnitOfWork]) -> None:
         self._engine, self._snapshot, self._unit = engine, snapshot, unit
         run = snapshot.run
         self.pruned = run.progress.pruned
+        """Whether the run's input, results and history have been deleted."""
         self.parent = run.progress.parent and run.progress.parent.run_id
+        """The id of the parent run, or None if this run is not a child."""
         self.id, self.saga, self.key, self.state = run.id, run.plan.saga, snapshot.key, run.state
         self.created_at = datetime.fromtimestamp(run.created_at, UTC)
+        """When the run was started, in UTC."""
         self.updated_at = datetime.fromtimestamp(snapshot.updated_at, UTC)
+        """When the run last changed, in UTC."""
         self.priority, self.deadline = run.progress.priority, moment(deadline_of(run))
         self.parked = [
             Parked(
@@ -124,6 +130,7 @@ class Status:
             )
             for name, hold in run.holds.items()
         ]
+        """Each operation that parks the run, with the cause and advice."""
 
     def __repr__(self) -> str:
         return f"<Status of {self.saga} {self.id}: {self.state}>"
@@ -157,17 +164,18 @@ class Status:
 
     @cached_property
     def steps(self) -> dict[str, OperationStatus]:
-        """Under the names that the run started with, as in its history."""
+        """The status of each step, under the name that it had when the run started."""
         steps, plan = {name: self._operations.of(name) for name in self._step_names}, self._run.plan
         return _ByStep(steps, plan.own_name) if plan.aliases else steps
 
     @cached_property
     def events(self) -> list[Event]:
-        """Those of a flow, in order."""
+        """The events of a flow's run, in order."""
         return [event_of(self._run, index) for index in range(self._run.event_count)]
 
     @cached_property
     def hooks(self) -> dict[str, OperationStatus]:
+        """The status of each call of an `on` handler, by name."""
         return {
             name: self._operations.of(name)
             for name in sorted(self._run.operations)
@@ -176,6 +184,7 @@ class Status:
 
     @cached_property
     def history(self) -> list[HistoryEntry]:
+        """Everything that has happened to the run, oldest first."""
         return [
             HistoryEntry(at, e.event, e.state, e.operation, e.attempt, e.detail, e.by)
             for at, e in self._entries
@@ -183,7 +192,7 @@ class Status:
 
     @cached_property
     def errors(self) -> list[AttemptError]:
-        """Oldest first."""
+        """The errors of the run's attempts, oldest first."""
         return [
             AttemptError(
                 at,
@@ -288,6 +297,7 @@ class Status:
     @overload
     def result(self, step: str) -> Any: ...
     def result(self, step: Step[..., Any] | str) -> Any:
+        """The result of a step, given the step or its name. Raises `NotFound` if it has none."""
         name, _ = self._engine.names(self._run, step)
         if (stored := stored_result(self._run, name) if name in self._step_names else None) is None:
             why = (

@@ -47,7 +47,10 @@ def _code(error: BaseException) -> object:
     return next(filter(None, codes), None)
 
 
-# It promises nothing about keys or timing, which differ from one API to the next.
 HTTP = Provider(
     "http", classify=_classify, code=_code, reports=lambda error: status_of(error) == 401
 )
+"""What HTTP errors usually mean, for `provider=`.
+
+It promises nothing about keys or timing, which differ from one API to the next.
+"""

@@ -50,3 +50,4 @@ STRIPE = Provider(
     reports=lambda error: bool(names_of(error) & _OUR_FAULT),
     already_undone=("charge_already_refunded",),
 )
+"""Stripe's rules, for `provider=`: how its idempotency keys work, and what its errors mean."""

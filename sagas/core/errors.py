@@ -30,4 +30,4 @@ class NotFound(SagaError, LookupError):
 
 
 class Refused(SagaError):
-    """A verb cannot apply to the run as it stands."""
+    """The run's current state does not allow this call."""

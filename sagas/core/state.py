@@ -17,12 +17,20 @@ class Record(Struct, omit_defaults=True, gc=False):
 
 
 class State(StrEnum):
+    """The state of a run. Each member is also a string, such as "completed"."""
+
     STARTED = auto()
+    """The run is stored, and no worker has begun it."""
     PENDING = auto()
+    """The run is working through its steps."""
     COMPENSATING = auto()
+    """The run is undoing its steps."""
     COMPLETED = auto()
+    """The run has succeeded."""
     FAILED = auto()
+    """The run did not succeed, and every compensation is done."""
     MANUAL_INTERVENTION = auto()
+    """The run is parked, and waits for a person."""
 
 
 RESTING = (State.COMPLETED, State.FAILED, State.MANUAL_INTERVENTION)
@@ -81,12 +89,16 @@ class Code(StrEnum):
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a run unwinds, or a step falls back. `step` is None if none of its own failed."""
+    """Why a run unwinds or is parked, or why a step falls back."""
 
     step: str | None
+    """The step that failed. It is None if none of the run's own did, as after a cancel."""
     reason: str
+    """What went wrong, in words."""
     code: str = ""
-    data: Any = None  # filled in for handlers and `Status`; it is stored with the step
+    """The rejection's code, or one of the engine's, such as "cancelled". It may be empty."""
+    data: Any = None
+    """The rejection's data. It is stored with the step, and filled in for handlers and `Status`."""
 
     def __str__(self) -> str:
         return f"{self.step}: {self.reason}" if self.step else self.reason

@@ -21,18 +21,28 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """What a handler gets by naming `ctx`."""
+    """What a handler knows about its attempt. To get it, name a parameter `ctx`."""
 
     run_id: str
+    """The id of the run."""
     step: str
+    """The name of the step."""
     attempt: int
-    command_key: str  # new for each attempt: never give it to a provider
-    idempotency_key: str  # the same for each attempt: give this one to the provider
-    action_key: str  # the idempotency key of the action, for its compensation or void
+    """The number of this attempt, counted from 1."""
+    command_key: str
+    """The Celery task id. It changes with each attempt, so never give it to a provider."""
+    idempotency_key: str
+    """An id that stays the same across retries. Give this one to the provider."""
+    action_key: str
+    """In a compensation or a void, the idempotency key that the step's action used."""
     deadline: datetime
-    event: Event | None = None  # in a flow, the one that this step was given
+    """When this attempt's `timeout` ends."""
+    event: Event | None = None
+    """In a flow, the event that this step was given."""
     round: int = 1
-    carry: Any = field(default=None, repr=False)  # from the `Again` of the round before
+    """The number of this round, counted from 1."""
+    carry: Any = field(default=None, repr=False)
+    """The `carry` of the `Again` that ended the previous round, or None."""
     _on_progress: Callable[[tuple[float, float]], object] | None = field(default=None, repr=False)
     _connection: "Connection | None" = field(default=None, repr=False)
 

@@ -26,11 +26,14 @@ MAX_ROUNDS = 100_000
 
 @dataclass(frozen=True)
 class Retry:
-    """`attempts` counts the first. The delay doubles up to `max_delay`, with jitter."""
+    """How often an operation is tried. The wait between attempts doubles, with jitter."""
 
     attempts: int = 5
-    delay: Duration | None = None  # a second, or `max_delay` if that is shorter
-    max_delay: Duration | None = None  # five minutes, or `delay` if that is longer
+    """The most attempts to make, including the first."""
+    delay: Duration | None = None
+    """The first wait. The default is a second, or `max_delay` if that is shorter."""
+    max_delay: Duration | None = None
+    """The longest wait. The default is five minutes, or `delay` if that is longer."""
 
     def __post_init__(self) -> None:
         whole_number("attempts", self.attempts, MAX_ATTEMPTS)

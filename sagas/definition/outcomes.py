@@ -12,9 +12,10 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True, init=False)
 class Done(Generic[T_co]):
-    """The effect exists, and this is its result."""
+    """The operation took effect."""
 
     value: T_co
+    """The operation's result."""
 
     @overload
     def __init__(self: "Done[None]") -> None: ...
@@ -37,20 +38,27 @@ class Finish(Done[T_co]):
 
 @dataclass(frozen=True)
 class NotDone:
-    """There is no effect. With `new_key`, the next attempt has one, once none is in doubt."""
+    """The operation has had no effect, and may be tried again."""
 
     new_key: bool = False
+    """Whether to change the idempotency key, once no attempt is running or unknown."""
 
 
 # A subclass may set these attributes on itself, and need not call `__init__`.
 
 
 class Rejected(Exception):
-    """No effect, and final. All of it is stored with the run as its `failure`, and never logged."""
+    """The operation had no effect, and will not be retried.
+
+    Its reason, code and data are stored as the run's `failure`, and are never logged.
+    """
 
     reason = "rejected"
+    """Why it was rejected, in words."""
     code = ""
+    """A short code for programs to check, such as "insufficient_funds"."""
     data: Any = None
+    """Any details that a compensation, a fallback or the application needs."""
 
     def __init__(self, reason: object = None, *, code: str | None = None, data: Any = None) -> None:
         if code is not None:
@@ -71,9 +79,10 @@ class Again(Exception):
 
 
 class TryAgain(Exception):
-    """No effect from this attempt. `after` replaces the backoff, and may be a `Retry-After`."""
+    """This attempt had no effect, and the operation should be retried."""
 
     after: Duration | str | None = None
+    """The wait, in place of the backoff: a duration, or the seconds from a `Retry-After`."""
 
     def __init__(self, after: Duration | str | None = None) -> None:
         super().__init__(after)
@@ -90,9 +99,10 @@ def retry_after(after: object) -> float:
 
 
 class Unknown(Exception):
-    """There may or may not be an effect, as after any other exception."""
+    """The attempt may or may not have taken effect. Any unexpected exception means the same."""
 
     reason = "the handler could not tell"
+    """Why the outcome is not known, in words."""
 
     def __init__(self, reason: object = None) -> None:
         if reason is not None:
@@ -110,7 +120,9 @@ class Accepted:
 
     def __init__(self, within: Duration, data: Any = None) -> None:
         self.data = data
+        """What the application needs meanwhile, such as a link for the customer."""
         self.within: Duration = seconds("within", within, least=0.01)
+        """How long to wait for the answer. After that, the outcome is unknown."""
 
     def __repr__(self) -> str:
         return f"Accepted(within={self.within})"

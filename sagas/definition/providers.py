@@ -21,24 +21,30 @@ class Provider:
     """The rules of one API, for `provider=`. `dataclasses.replace` makes a variant."""
 
     name: str
+    """The name of the API, such as "stripe"."""
     _: KW_ONLY
-    # Defaults for the options of these names.
     idempotent: bool = False
+    """Whether a request is safe to repeat with the same key. A step can override it."""
     key_ttl: Duration | None = None
+    """How long the API remembers an idempotency key. A step can override it."""
     settle: Duration | None = None
-    # Added to this `settle` for an operation with a reconciler.
+    """How long the API may take to finish a request. A step can override it."""
     lookup_lag: Duration = 0
-    # Whether it answers a key with the refusal that it gave before.
+    """Added to the provider's `settle` when the operation has a reconciler."""
     replays_refusals: bool = False
-    # What its errors mean. `classify` is asked about those that nothing lists.
+    """Whether the API repeats a refusal for the same key, so that a retry needs a new key."""
     rejects: type[Exception] | Sequence[type[Exception]] = ()
+    """Exception types which mean that nothing happened, and that this is final."""
     try_again: type[Exception] | Sequence[type[Exception]] = ()
+    """Exception types which mean that nothing happened, and that a retry may work."""
     classify: Callable[[BaseException], Verdict] | None = None
+    """Returns the outcome for an error that is in neither `rejects` nor `try_again`."""
     code: Callable[[BaseException], object] | None = None
-    # Whether an error that `classify` has judged is also a fault for the error tracker.
+    """Returns the code to store for an error."""
     reports: Callable[[BaseException], bool] | None = None
-    # The codes that tell a compensation that its work is done.
+    """Says whether an error that `classify` has judged also goes to the error tracker."""
     already_undone: Collection[str] = ()
+    """The error codes that count as success in a compensation."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:

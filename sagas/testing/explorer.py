@@ -27,7 +27,7 @@ MAX_SCHEDULES = 200_000
 
 
 class ExplorationFailed(AssertionError):
-    """`schedule` is a shortest one that fails, as `only=` takes it."""
+    """`explore` found a failure. `schedule` is a shortest one that fails; pass it as `only=`."""
 
     def __init__(self, schedule: Schedule, problem: str, timeline: str) -> None:
         self.schedule, self.timeline = written(schedule), timeline
@@ -40,12 +40,18 @@ class ExplorationFailed(AssertionError):
 
 @dataclass
 class Exploration:
+    """What `explore` found. Print it for a summary."""
+
     schedules: int = 0
-    # How many schedules ended in each state, and a shortest one for each place that parks.
+    """How many schedules were tried. A schedule is one combination of faults."""
     states: dict[State, int] = field(default_factory=dict)
+    """How many schedules ended in each state."""
     parked: dict[str, str] = field(default_factory=dict)
+    """For each place where a run parked, a shortest schedule that parks it there."""
     unreached: list[str] = field(default_factory=list)
-    left_standing: list[str] = field(default_factory=list)  # by a failure, lacking a compensation
+    """The handlers that no schedule called."""
+    left_standing: list[str] = field(default_factory=list)
+    """The steps that a later failure would leave done, because they have no compensation."""
 
     def __str__(self) -> str:
         states = ", ".join(f"{number:,} {state}" for state, number in self.states.items())

@@ -10,16 +10,28 @@ from sagas.definition.names import suggestion
 
 
 class Fault(StrEnum):
-    REJECTED = auto()  # the provider says no
-    TRY_AGAIN = auto()  # the provider is busy
-    ERROR_BEFORE = auto()  # the request is lost
-    ERROR_AFTER = auto()  # the reply is lost
-    CRASH_BEFORE = auto()  # the worker dies before the effect
-    CRASH_AFTER = auto()  # and after it
-    TIMEOUT = auto()  # the effect lands just past the deadline, and is reported late
-    DUPLICATE = auto()  # the message is delivered twice
-    CANCEL = auto()  # the run is cancelled during the attempt
-    FREEZE = auto()  # the worker stops before the effect, and wakes when all else is over
+    """Something that a test can make go wrong in an attempt."""
+
+    REJECTED = auto()
+    """The provider says no. The handler is not called."""
+    TRY_AGAIN = auto()
+    """The provider is busy. The handler is not called."""
+    ERROR_BEFORE = auto()
+    """The request is lost."""
+    ERROR_AFTER = auto()
+    """The request takes effect, and the reply is lost."""
+    CRASH_BEFORE = auto()
+    """The worker dies before the effect."""
+    CRASH_AFTER = auto()
+    """The worker dies after the effect."""
+    TIMEOUT = auto()
+    """The effect happens just after the deadline, and is reported late."""
+    DUPLICATE = auto()
+    """The message is delivered twice."""
+    CANCEL = auto()
+    """The run is cancelled during the attempt."""
+    FREEZE = auto()
+    """The worker freezes before the effect, and wakes when everything else is over."""
 
 
 class Injection(NamedTuple):

@@ -61,7 +61,7 @@ class Sandbox:
         return datetime.fromtimestamp(self.engine.memory.now, UTC)
 
     def inject(self, operation: str, fault: Fault | str, attempt: int | None = 1) -> None:
-        """For that attempt of the operation in every run, or with None for each attempt."""
+        """Causes a fault in that attempt of the operation, in every run. None is each attempt."""
         if not isinstance(operation, str):
             raise InvalidInput("name the operation, such as 'charge' or 'charge.compensate'")
         self.workers.injections.append(Injection(operation, attempt, fault_named(fault)))
@@ -83,6 +83,7 @@ class Sandbox:
         self.engine.memory.now = max(until, self.engine.memory.now)
 
     def finish(self) -> None:
+        """Lets time pass until nothing more can happen in any run."""
         self.workers.work()
 
     def timeline(self) -> str:

@@ -46,6 +46,24 @@ def test_the_api_page_has_every_public_name():
     assert public - listed == set()
 
 
+def test_every_name_on_the_api_page_has_a_docstring():
+    # Griffe is what the site is built with. Unlike `__doc__`, it sees the docstrings of fields.
+    griffe = pytest.importorskip("griffe", reason="it comes with the dev extra")
+    package = griffe.load("sagas", search_paths=[ROOT])
+    page = (ROOT / "docs/api.md").read_text()
+    shown = {}
+    for path, members in re.findall(
+        r"^::: sagas\.(\S+)(?:\s+options:\s+members: (.*))?", page, re.M
+    ):
+        shown[path] = found = package[path]
+        if found.is_class and members != "false":
+            public = [name for name in found.all_members if not name.startswith("_")]
+            for name in re.findall(r"\w+", members) or public:
+                shown[f"{path}.{name}"] = found.all_members[name]
+    assert {"Status.parked", "Context.attempt"} <= shown.keys()
+    assert [path for path, found in shown.items() if not found.docstring] == []
+
+
 def test_the_command_line_page_has_every_command():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs/cli.md").read_text()))
     assert main.commands.keys() - listed == set()

@@ -14,10 +14,12 @@ CSRF = "sagas_csrf"
 
 @dataclass(frozen=True)
 class Access:
-    """`user` is recorded with each repair."""
+    """Who is using the dashboard, and what they may do."""
 
     user: str
+    """The user's name, which is recorded with each repair."""
     may_repair: bool = False
+    """Whether the user may repair runs and see their payloads."""
 
 
 @dataclass(frozen=True)
