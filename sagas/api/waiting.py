@@ -32,7 +32,9 @@ class Wait(ExitStack):
 
     def next_pause(self) -> float:
         if (waited := monotonic() - self._began) >= self._limit:
-            raise TimeoutError(f"run {self._run_id} has not come to rest after {self._limit:g} s")
+            raise TimeoutError(
+                f"run {self._run_id} has not ended or parked after {self._limit:g} s"
+            )
         if self._can_listen and not self._notifier:
             # A lone waiter hears soonest by itself. Several share the notifier's statements.
             if (notifier := notifier_of(self._store)).has_waiters or waited > POLLING_SPELL:

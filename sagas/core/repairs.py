@@ -47,7 +47,7 @@ def retry(draft: Draft, event: RetryRequested) -> None:
         if is_hook(name) and each.phase is Phase.FAILED
     ]
     if not run.holds and not failed_hooks:
-        raise Refused(f"the run is {run.state}; only a run in manual_intervention can be retried")
+        raise Refused(f"only a parked run can be retried, and this run is {run.state}")
     draft.note("retried", detail=event.reason, by=event.by)
     if run.plan.flow:
         choreography.moved(draft)
@@ -80,7 +80,7 @@ def resolve(draft: Draft, event: Resolve) -> None:
     if operation.hold and cause is Cause.CHILD:
         raise Refused(f"{name} cannot be resolved: {operation.hold.reason}. Repair that run")
     if name.endswith(PREPARE) and answer.outcome is Outcome.DONE:
-        raise Refused(f"{name} has no effect to vouch for; fix its code and retry")
+        raise Refused(f"{name} cannot be resolved as done; fix its code and retry")
     if cause is Cause.STALLED:
         raise Refused("a stalled flow can be retried or cancelled, but has nothing to resolve")
     unanswered = any(
@@ -164,7 +164,7 @@ def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
             when = "once its attempts have stopped, and not before"
             quiet_at = max(draft.now, operation.attempts[-1].deadline) + settle
         raise Refused(
-            f"{name} is not quiet yet: a request may still land. It can be resolved as not done "
+            f"{name} has not settled yet: a request may still land. It can be resolved as not done "
             f"or rejected {when} {_utc(quiet_at)}"
         )
 

@@ -22,7 +22,7 @@ def receive(draft: Draft, event: Signal) -> None:
         return
     waiting = run.operations.get(step.name)
     if run.unwinding:
-        raise Refused(f"the run has been given up ({run.progress.failure})")
+        raise Refused(f"the run is failing or has failed ({run.progress.failure})")
     is_over = (
         waiting
         and not waiting.hold

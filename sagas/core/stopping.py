@@ -105,7 +105,9 @@ def _obstacle_to_ending_early(run: RunState) -> str | None:
     if run.plan.flow:
         return f"a flow ends with its event {run.plan.flow.completes}; emit that"
     if run.unwinding or (run.progress.cancelling and not run.past_pivot):
-        return f"the run has been given up ({run.progress.failure or run.progress.cancelling})"
+        return (
+            f"the run is failing or has failed ({run.progress.failure or run.progress.cancelling})"
+        )
     if run.state is State.COMPLETED:
         return "the run has already completed"
     return "the run has already been told to finish" if run.finishing else None

@@ -117,7 +117,7 @@ class Sandbox:
         self.workers.work(until := memory.now + limit, rests)
         if not rests():
             memory.now = memory.now if until == float("inf") else until
-            raise TimeoutError(f"run {run_id} has not come to rest on the sandbox's clock")
+            raise TimeoutError(f"run {run_id} has not ended or parked on the sandbox's clock")
 
 
 def now() -> datetime:

@@ -108,7 +108,7 @@ class Workers:
                 memory.now = max(memory.now, due_at + ROUNDING / 10)
                 waiting = {work.task for work in self._engine.ready.values()}
                 coordinator.fire_due(self._engine, lambda _: Tick(self._leases, held_back=waiting))  # noqa: B023
-        raise SagaError(f"the sandbox has not come to rest after {MAX_MOMENTS:,} moments")
+        raise SagaError(f"the sandbox still has work after {MAX_MOMENTS:,} cycles")
 
     def visit(self, run: RunState, operation: str, offered: tuple[Fault, ...]) -> set[Fault]:
         """Records a point, and returns the faults that are meant for it."""

@@ -193,7 +193,7 @@ def test_a_parent_names_its_child_and_no_key(sandbox):
 
 def test_a_repair_says_what_the_core_will_do(sandbox):
     run = incidents.lost_charge(sandbox)
-    assert "not quiet yet" in view(run).repairs[1].obstacle
+    assert "not settled yet" in view(run).repairs[1].obstacle
     said = effects(run)
     assert said.keys() == {"done", "not-done", "rejected", "finish", "cancel"}
     assert said["done"].endswith("The run will go on with ship.")

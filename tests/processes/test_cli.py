@@ -72,7 +72,7 @@ def test_an_operator_finds_and_repairs_runs(cluster, provider):
     assert cluster.cli("start", "plain", '{"order_id": "good"}', "--wait").returncode == 0
     parked = cluster.cli("start", "plain", '{"order_id": "lost"}', "--wait")
     lost, stuck = cluster.sagas["plain"].get("lost"), cluster.start("plain", "stuck")
-    assert fails(parked, "manual_intervention")
+    assert fails(parked, "the run is parked")
     assert f"sagas -A tests.apps.main resolve {lost.id} charge done --result JSON" in parked.stdout
     stuck.wait(60)
     listed = cluster.cli("list", "--state", "manual_intervention").stdout.splitlines()[1:]

@@ -74,7 +74,7 @@ def test_an_operator_says_that_nothing_happened(cluster, provider, outcome, stat
         try:
             return run.resolve("charge", outcome)
         except sagas.Refused as refusal:
-            assert "not quiet" in str(refusal)  # noqa: PT017
+            assert "not settled" in str(refusal)  # noqa: PT017
 
     until(accepted)
     assert run.wait(60).state == state

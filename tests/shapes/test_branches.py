@@ -140,7 +140,7 @@ def test_signals_and_timers_hold_no_worker_and_no_message(on_each_database):
     cluster.worker(concurrency=1)
     expired = cluster.start("expiring", "o-5")
     assert str(expired.wait(60).failure) == "approval: its signal did not come in time"
-    with pytest.raises(sagas.Refused, match="given up"):
+    with pytest.raises(sagas.Refused, match="failing or has failed"):
         expired.send("approval")
     assert early.wait(60).updated_at >= soon
     assert (early.status().result("approval").by, events(early).count("signalled")) == ("ann", 1)

@@ -93,7 +93,7 @@ def test_a_run_exists_if_and_only_if_the_callers_transaction_commits(cluster, ow
     assert cluster.sql("SELECT key FROM sagas_runs") == [("kept",)]
     with pytest.raises(sagas.NotFound):
         lost.wait(60)
-    with pytest.raises(TimeoutError, match="not come to rest"):
+    with pytest.raises(TimeoutError, match="not ended or parked"):
         kept.wait(0.01)
 
 

@@ -128,7 +128,10 @@ def resolve(
     reason: str,
     by: str | None,
 ) -> None:
-    """Say what an operation really did, after checking with its provider."""
+    """Say what an operation really did.
+
+    Check with its provider first.
+    """
     service, value = (
         open_service(by),
         None if result is None else parsing.json_value(result, "--result"),
@@ -166,7 +169,10 @@ def signal(run: str, name: str, value: str, saga: str | None, by: str | None) ->
 @by_option
 @json_option
 def pause(saga: str, operation: str, reason: str, by: str | None) -> None:
-    """Hold an operation back in every run, during a provider's outage."""
+    """Pause an operation in every run.
+
+    Use it while a provider is down. `sagas resume` ends the pause.
+    """
     open_service(by).pause(saga, operation, reason)
     answer({"saga": saga, "operation": operation, "paused": True}, f"Paused {operation} of {saga}.")
 

@@ -61,7 +61,8 @@ def start(
     if not run.created:
         raise failure(f"nothing was started: this key already has that run ({view.state})")
     if waits and view.state is not State.COMPLETED:
-        raise failure(f"the run is {view.state}: {view.failure}")
+        state = "parked" if view.state is State.MANUAL_INTERVENTION else view.state
+        raise failure(f"the run is {state}: {view.failure}")
 
 
 @click.command("list")

@@ -19,7 +19,10 @@ PORT = 8555
     help=f"The dashboard's: {PORT}, or any if that is taken.",
 )
 def dev(concurrency: int, port: int | None) -> None:
-    """Migrate, then run a worker, beat and the dashboard until Ctrl-C."""
+    """Run a worker, beat and the dashboard, for development.
+
+    It migrates the database first, and runs until Ctrl-C.
+    """
     from sagas.console.dev import serve
 
     sys.exit(serve(open_service().engine, concurrency, [PORT, 0] if port is None else [port]))

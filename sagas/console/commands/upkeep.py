@@ -32,7 +32,10 @@ def migrate() -> None:
 @click.command()
 @json_option
 def check() -> None:
-    """Before a deploy: exit non-zero if this code would strand runs, or something is wrong."""
+    """Check that this code is safe to deploy.
+
+    Exits non-zero if runs in flight could not go on with it, or if something else is wrong.
+    """
     found = checkup.check(open_service())
     lines = [f"error: {each}" for each in found.errors] + [
         f"warning: {each}" for each in found.warnings
@@ -74,7 +77,10 @@ def prune(older_than: float | None, dry_run: bool) -> None:
 @by_option
 @json_option
 def erase(run: str, saga: str | None, reason: str, by: str | None) -> None:
-    """Delete one finished run's input, results and history, for good."""
+    """Delete a finished run's input, results and history.
+
+    This cannot be undone.
+    """
     service = open_service(by)
     found = service.find(run, saga)
     found.erase(reason, service.by)
@@ -84,7 +90,10 @@ def erase(run: str, saga: str | None, reason: str, by: str | None) -> None:
 @click.command()
 @json_option
 def rekey() -> None:
-    """Encrypt every stored secret again, under the first of saga_secret_keys."""
+    """Encrypt every stored secret again, with the current key.
+
+    That is the first key in saga_secret_keys.
+    """
     count = sum(retention.rekey(open_service().engine))
     answer({"values": count}, f"Encrypted {count:,} values again.")
     if not count:

@@ -52,6 +52,6 @@ class Run(models.Model):
         return f"{self.saga} {self.key}"
 
     def save(self, *_: Any, **__: Any) -> NoReturn:
-        raise Refused("a run changes only through its verbs; see sagas.get")
+        raise Refused("a run is read-only here; use sagas.get(id) to retry, cancel or resolve it")
 
     delete = save
