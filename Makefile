@@ -35,7 +35,7 @@ FLOORS_SLICE := $(SLICE) \
 	tests/processes/test_brokers.py::test_runs_outlive_a_broken_broker[redis-restart] \
 	tests/upgrade/test_upgrade.py::test_old_runs_read_as_they_did_and_keep_their_keys
 
-.PHONY: demo test test-floors test-newest lint docs bench simulate chaos .env
+.PHONY: demo test test-quick test-floors test-newest lint docs bench simulate chaos .env
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
@@ -43,6 +43,9 @@ demo: .venv/installed
 
 test: lint
 	$(BIN)/pytest -n 4 --dist worksteal
+
+test-quick: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/core tests/definition tests/kit/test_sandbox.py
 
 test-floors: .venv/floors/installed
 	.venv/floors/bin/pytest -n 3 --dist worksteal $(patsubst %,'%',$(FLOORS_SLICE))

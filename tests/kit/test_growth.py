@@ -141,7 +141,7 @@ def test_unwinding_reads_many_items_in_few_statements(sandbox, monkeypatch):
     sandbox.advance(1)
     reads, load = [], Reads._load_items
     monkeypatch.setattr(Reads, "_load_items", lambda *given: reads.append(1) or load(*given))
-    run.cancel()
+    run.cancel()  # which opens 100 compensations
+    assert 0 < len(reads) < 30
     assert run.wait().state == "failed"
     assert sorted(undone) == list(range(300))
-    assert len(reads) < 30
