@@ -179,11 +179,13 @@ class Reads:
 
     def with_items(self, run: RunState, use: Callable[[], T], execute: Execute | None = None) -> T:
         """Calls `use` again, each time that it asks for items of the run."""
+        ahead = 0
         while True:
             try:
                 return use()
             except NotLoaded as missing:
-                self._load_items(run, missing.name, execute or self._database.execute)
+                self._load_items(run, missing.name, ahead, execute or self._database.execute)
+                ahead = min(2 * ahead + 1, MAX_READ_AHEAD)  # unwinding asks for item after item
 
     def whole(self, run: RunState, execute: Execute | None = None) -> dict[str, Operation]:
         """All of its operations."""
@@ -255,15 +257,13 @@ class Reads:
         stored = self._whole(run, "", stored, execute)
         return Snapshot(run, version, key, stored, updated_at, now, read_at, inline)
 
-    def _load_items(self, run: RunState, name: str | None, execute: Execute) -> None:
+    def _load_items(self, run: RunState, name: str | None, ahead: int, execute: Execute) -> None:
         items = run.operations
         assert isinstance(items, LazyItems)
         if name is None:
             rows, items.has_all = execute(self._all_items, {"run": run.id}), True
         else:
-            # Unwinding asks for item after item, and each time its decision begins again.
-            most = min(len(items.loaded) // 2, MAX_READ_AHEAD) if run.unwinding else 0
-            actions = _with_earlier_items(action_of(name), most)
+            actions = _with_earlier_items(action_of(name), ahead)
             names = {name, *actions, *(each + COMPENSATE for each in actions)}
             rows = execute(self._items, {"run": run.id, **id_rows(names)})
         items.loaded |= {name: body and _operation(body, result) for name, body, result in rows}
