@@ -7,7 +7,7 @@ from sagas.runtime import registry
 from tests.apps.incidents import add, new, settled
 
 # Of `counted_attempts`: a minute's attempts, the errors, the mean and the bound on 95%.
-FIGURES = re.compile(r"2\.\d\s+20%\s+(500 ms|0\.500 s)\s+(250 ms|0\.25 s)")
+FIGURES = re.compile(r"2\.\d\s*20%\s*500 ms\s*250 ms")
 
 
 def many_steps(sandbox):

@@ -88,7 +88,7 @@ def test_gevent_runs_sync_handlers_at_once_and_refuses_async_ones(make_crowd, br
     assert "cannot run the async handler sagas.concurrent.meet" in refusing.output
     cluster.provider.script("last", "line-0", "reject")
     gate = cluster.provider.gate("first", "line-1")
-    cluster.worker(pool="gevent", concurrency=8, TEST_WITHOUT="concurrent hanging mixed")
+    cluster.worker(pool="gevent", concurrency=8, TEST_WITHOUT="concurrent exiting hanging mixed")
     runs = cluster.start_many("line", 30)
     assert {run.wait(60).state for run in runs[2:]} == {"completed"}
     gate.open()
