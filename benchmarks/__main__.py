@@ -19,6 +19,7 @@ PARTS = (
     speed.storage,
     speed.growth,
     speed.scale,
+    speed.operators,
     speed.processes,
     speed.migration,
     speed.tools,

@@ -113,9 +113,9 @@ def features(bench):
             "as a flow": ours(runs=2000, work="flow"),
             "each with a lock of its own": ours(runs=1000, work="own_lock"),
             "all with one lock": ours(runs=300, work="one_lock"),
-            "remote steps": ours(runs=200, work="remote"),
-            "Flower's events on": ours(runs=1000, events=True),
-            "behind PgBouncer": ours(runs=1000, pgbouncer=True),
+            "remote steps": ours(runs=2000, work="remote"),
+            "Flower's events on": ours(runs=2000, events=True),
+            "behind PgBouncer": ours(runs=2000, pgbouncer=True),
             "SQLite": ours(runs=1000, sqlite=True),
             "100 KB of input, and from each step": ours(runs=300, bytes=100_000),
             "a fan-out of 100 items": ours(runs=150, work="each", items=100, warm_up=5),
@@ -187,6 +187,9 @@ def scale(bench):
     print(f"\nA sweep: {empty} ms, and {asleep} ms with 100,000 runs asleep", flush=True)
     found = bench.once("at_scale", stored=1_000_000, runs=100_000, many=True, pool="solo")
     print({name: figure(value) for name, value in found.items()}, flush=True)
+
+
+def operators(bench):
     found = bench.once("operator_queries", stored=1_000_000)
     print({f"{name}, ms": figure(value) for name, value in found.items()}, flush=True)
 
