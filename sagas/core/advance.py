@@ -81,7 +81,7 @@ def stranded_at(draft: Draft, operation: Operation, queued: Queued) -> float:
 def _has_only_gone_on(draft: Draft) -> bool:
     """In a straight saga, a step that is done and one that is new have nothing to conclude."""
     run = draft.run
-    if not draft.plan.is_straight or run.progress.failure or run.progress.finished_by is not None:
+    if not draft.plan.is_straight or run.is_stopping:
         return False
     for name in run.progress.live:
         operation = run.operations[name]

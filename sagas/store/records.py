@@ -11,7 +11,7 @@ from hashlib import sha256
 from json import dumps
 from typing import Any, Generic, TypeVar
 
-from msgspec import ValidationError, json, structs, to_builtins
+from msgspec import ValidationError, json, structs
 from pydantic_core import from_json, to_json
 
 from sagas.core.cached import cached_property
@@ -54,18 +54,18 @@ class Format(Generic[T]):
         return text.decode() if text.isascii() else dumps(json.decode(text), separators=(",", ":"))
 
 
-def _as_lists(kind: Any, named: list[dict[str, Any]]) -> list[list[Any]]:
-    return [to_builtins(kind(**each)) for each in named]
+def _from_named(kind: Callable[..., T], named: list[dict[str, Any]]) -> list[T]:
+    return [kind(**each) for each in named]
 
 
-def _with_attempts_as_lists(operation: dict[str, Any]) -> dict[str, Any]:
-    return operation | {"attempts": _as_lists(Attempt, operation.get("attempts", []))}
+def _with_named_attempts(operation: dict[str, Any]) -> dict[str, Any]:
+    return operation | {"attempts": _from_named(Attempt, operation.get("attempts", []))}
 
 
 PLAN: Format[Plan] = Format(Plan)
 PROGRESS: Format[Progress] = Format(Progress)
-OPERATION: Format[Operation] = Format(Operation, _with_attempts_as_lists)
-ENTRIES: Format[tuple[Entry, ...]] = Format(tuple[Entry, ...], partial(_as_lists, Entry))
+OPERATION: Format[Operation] = Format(Operation, _with_named_attempts)
+ENTRIES: Format[tuple[Entry, ...]] = Format(tuple[Entry, ...], partial(_from_named, Entry))
 INTERNAL_MESSAGE: Format[InternalMessage] = Format(InternalMessage)
 LIFECYCLE_EVENT: Format[LifecycleEvent] = Format(LifecycleEvent)
 SUBSCRIPTION: Format[Subscription] = Format(Subscription)

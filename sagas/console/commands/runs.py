@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from sagas.console import diagram as diagrams
-from sagas.console import parsing, render
+from sagas.console import parsing, render, wording
 from sagas.console.admin_service import MAX_PAGE
 from sagas.console.commands.shared import (
     NOT_BLANK,
@@ -61,7 +61,7 @@ def start(
     if not run.created:
         raise failure(f"nothing was started: this key already has that run ({view.state})")
     if waits and view.state is not State.COMPLETED:
-        state = "parked" if view.state is State.MANUAL_INTERVENTION else view.state
+        state = wording.label(view.state)
         raise failure(f"the run is {state}: {view.failure}")
 
 
