@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack, closing
 
@@ -15,6 +16,11 @@ for name in os.environ.keys() - clean_environment().keys():
     del os.environ[name]
 
 
+def pytest_collection_finish():
+    # Scanning all that the tests import can stop this process for longer than their short lease.
+    gc.freeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
@@ -25,11 +31,14 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(autouse=True)
 def forget_sagas():
-    """Those that a test defines, which `check` and workers would find in a later one."""
-    before = set(registry.sagas)
+    """Those that a test defines, which a later one would find, or find in place of its own."""
+    before, places = dict(registry.sagas), dict(registry._defined_at)
     yield
-    for name in registry.sagas.keys() - before - registry._defined_at.keys():
+    for name in registry.sagas.keys() - before.keys() - registry._defined_at.keys():
         del registry.sagas[name]
+    for name, saga in before.items():
+        if registry._defined_at.get(name) is places.get(name):  # or else a module has defined it
+            registry.sagas[name] = saga
 
 
 @pytest.fixture(scope="session")

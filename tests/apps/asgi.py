@@ -26,7 +26,7 @@ def add_tenant(headers, **_):
 
 
 def define():
-    saga = sagas.Saga("checkout", input=Order, key="order_id", locks=["order:{order_id}"])
+    saga = sagas.Saga("seating", input=Order, key="order_id", locks=["order:{order_id}"])
 
     @saga.step(each={"guest": "guests"})
     def seat(guest: int) -> int:
