@@ -7,13 +7,14 @@ a command is set off by four spaces.
 """
 
 import re
+import shlex
+import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 from tests.support.cluster import clean_environment
-from tests.support.processes import Process
+from tests.support.processes import Process, run_to_end
 from tests.support.waiting import until
 
 
@@ -32,11 +33,11 @@ def follow(page, folder, programs=None, **variables):
                 commands += 1
                 log = folder / f"server{commands}.log"
                 if command.endswith(" &"):
-                    others.append(Process(["bash", "-c", command[:-2]], log, cwd=folder, env=env))
+                    others.append(Process(_words(command[:-2], env), log, cwd=folder, env=env))
                 elif command.endswith(" dev"):
                     if server:
                         assert server.stop(signal.SIGINT) == 0
-                    server = Process(["bash", "-c", f"exec {command}"], log, cwd=folder, env=env)
+                    server = Process(_words(command, env), log, cwd=folder, env=env)
                     until(lambda: server.said("Ready"))  # noqa: B023
                     _check(server.output, expected)
                 else:
@@ -56,9 +57,21 @@ def _save(block, folder):
         file.write(block)
 
 
+def _words(command, env):
+    """A plain call of a Python program needs no shell, and can then be forked."""
+    if not re.search(r"[|&;<>*$`]", re.sub(r"'[^']*'", "", command)):
+        name, *arguments = shlex.split(command)
+        program = shutil.which(name, path=env["PATH"])
+        if program and Path(program).parent == Path(sys.executable).parent:
+            if name == "python":
+                return [sys.executable, *arguments]
+            if name in ("sagas", "celery", "flask", "django-admin"):
+                return [sys.executable, program, *arguments]
+    return ["bash", "-c", command]
+
+
 def _run(command, expected, folder, env):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 90}
-    result = subprocess.run(["bash", "-c", command], cwd=folder, env=env, **options)
+    result = run_to_end(_words(command, env), merge_output=True, cwd=folder, env=env)
     should_fail = any(line.startswith("Error:") for line in expected)
     assert (result.returncode != 0) == should_fail, f"{command}\n{result.stdout}"
     _check(result.stdout, expected)

@@ -127,6 +127,7 @@ def test_a_slow_query_holds_up_no_async_handler_that_makes_none(project):
     assert slow.wait(60).state == "completed"
 
 
+@pytest.mark.cold
 def test_django_celery_beat_runs_the_coordinator(project):
     migrate(project)
     worker = project.worker()

@@ -19,6 +19,7 @@ from tests.support.waiting import until
         ("sqlite", "rabbitmq", "solo"),
     ],
 )
+@pytest.mark.cold
 def test_orders_complete_and_unwind(make_cluster, database, broker, pool):
     cluster = make_cluster(database, broker)
     provider = cluster.provider

@@ -20,6 +20,7 @@ def fails(result, *words):
     )
 
 
+@pytest.mark.cold
 def test_start_reads_an_argument_a_file_or_stdin(cluster, tmp_path):
     order = json.dumps({"order_id": "from-file", "address": "Straße"}, ensure_ascii=False)
     (tmp_path / "order.json").write_text(order, encoding="utf-16")
@@ -93,6 +94,7 @@ def test_a_database_that_is_down_is_named(cluster):
 
 
 @pytest.mark.parametrize("whole_group", [True, False])
+@pytest.mark.cold
 def test_dev_migrates_prints_transitions_and_leaves_nothing_running(make_cluster, whole_group):
     cluster = make_cluster("sqlite", "folder", migrate=False)
     dev = cluster.spawn("sagas", "dev")

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import subprocess
 import sys
 from itertools import count
 from pathlib import Path
@@ -15,7 +14,7 @@ from sqlalchemy import text
 import sagas
 from sagas.runtime import registry
 from tests.apps.orders import define_all
-from tests.support.processes import Process
+from tests.support.processes import Process, run_to_end
 from tests.support.provider import Provider
 from tests.support.waiting import until
 
@@ -150,9 +149,7 @@ class Cluster:
         self.engine.database.close()
 
     def _finish(self, arguments, env, input=""):
-        command = [sys.executable, "-m", *map(str, arguments)]
-        options = {"capture_output": True, "text": True, "timeout": 150}
-        return subprocess.run(command, cwd=ROOT, env=env, input=input, **options)
+        return run_to_end([sys.executable, "-m", *arguments], input, cwd=ROOT, env=env)
 
 
 def clean_environment():

@@ -6,6 +6,9 @@ import socket
 import subprocess
 from contextlib import suppress
 from itertools import count
+from tempfile import TemporaryFile
+
+from tests.support.forkserver import popen
 
 # Below the range from which the system gives out ports, so that a restarted server finds its
 # own still free, and a separate block for each pytest worker.
@@ -22,18 +25,27 @@ def free_port():
     raise AssertionError("no free port")
 
 
+def run_to_end(command, input="", timeout=150, merge_output=False, **options):
+    """Like `subprocess.run`, with the output captured as text."""
+    with TemporaryFile("w+") as stdin, TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+        stdin.write(input)
+        stdin.seek(0)
+        process = popen(command, stdin, stdout, stdout if merge_output else stderr, **options)
+        try:
+            process.wait(timeout)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, process.wait(), stdout.read(), stderr.read())
+
+
 class Process:
     def __init__(self, command, log, **options):
         self.log = log
-        with log.open("ab") as output:
-            self.popen = subprocess.Popen(
-                [str(part) for part in command],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                **options,
-            )
+        with open(os.devnull) as nothing, log.open("ab") as output:
+            self.popen = popen(command, nothing, output, output, **options)
 
     @property
     def alive(self):

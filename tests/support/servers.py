@@ -85,6 +85,8 @@ class Server:
 
 
 class Postgres(Server):
+    settings = ()
+
     def prepare(self):
         initdb = binary("initdb", "postgresql")
         options = ("-U", "sagas", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
@@ -93,7 +95,8 @@ class Postgres(Server):
 
     def launch(self):
         postgres = binary("postgres", "postgresql")
-        return self.spawn(postgres, "-D", "data", "-h", "127.0.0.1", "-p", self.port, "-k", "")
+        address = ("-h", "127.0.0.1", "-p", self.port, "-k", "")
+        return self.spawn(postgres, "-D", "data", *address, *self.settings)
 
     def stop(self):
         """As a crash: the next start recovers from the log."""
@@ -107,15 +110,23 @@ class Postgres(Server):
     def ping(self):
         psycopg.connect(self.url()).close()
 
-    def create_database(self):
+    def create_database(self, copy_of=None):
         name = f"test_{token_hex(6)}"
+        template = copy_of.rpartition("/")[2] if copy_of else "template1"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url(name)
 
     def drop_database(self, url):
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+
+class ScratchPostgres(Postgres):
+    """Its commits outlive a crash of the server, but not of the machine, which no test causes."""
+
+    # Autovacuum would visit the database of every earlier test once a minute.
+    settings = ("--fsync=off", "--full_page_writes=off", "--autovacuum_naptime=1d")
 
 
 class PgBouncer(Server):

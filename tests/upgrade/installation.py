@@ -3,7 +3,6 @@
 import json
 import os
 import sqlite3
-import subprocess
 import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ import psycopg
 from celery import Celery
 
 import sagas
-from tests.support.processes import Process
+from tests.support.processes import Process, run_to_end
 from tests.support.waiting import until
 from tests.upgrade.provider import Provider
 from tests.upgrade.shop import define
@@ -82,8 +81,7 @@ class Installation:
 
     def cli(self, *arguments):
         command = [sys.executable, "-m", "sagas", "-A", "tests.upgrade.main", *arguments]
-        options = {"capture_output": True, "text": True, "timeout": 150}
-        result = subprocess.run(command, cwd=self.folder, env=self.env, **options)
+        result = run_to_end(command, cwd=self.folder, env=self.env)
         assert result.returncode == 0, result.stdout + result.stderr
 
     def start_workers(self, *pool):
