@@ -63,13 +63,14 @@ class Run:
     def status(self) -> Status:
         """Reads the run from the database, as it is now."""
         execute = self._unit().execute
-        return Status(self._engine, self._engine.load(self.id, execute), self._unit)
+        snapshot = self._engine.load(self.id, execute, with_history=True)
+        return Status(self._engine, snapshot, self._unit)
 
     def wait(self, timeout: Duration | None = None) -> Status:
         """Returns at `completed`, `failed` or `manual_intervention`, or raises `TimeoutError`."""
         woken = Flag()
         with self._wait(timeout, woken.set) as wait:
-            while not (wait.should_look and (status := self._at_rest())):
+            while not (status := self._at_rest(wait)):
                 woken.wait(wait.next_pause())
                 woken.clear()
         return status
@@ -80,23 +81,27 @@ class Run:
 
     async def wait_async(self, timeout: Duration | None = None) -> Status:
         """`wait` without blocking the event loop, or holding a thread between looks."""
-        in_thread = framework_of(self._engine).in_thread
+        framework = framework_of(self._engine)
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
-        wake = partial(loop.call_soon_threadsafe, woken.set)
+        begin = partial(self._wait, timeout, partial(loop.call_soon_threadsafe, woken.set))
 
-        def look() -> Status | None:
-            return (status := self._at_rest()) and status.with_history()
+        async def at_rest() -> Status | None:
+            if wait.found and (status := self._at_rest(wait)) and not status._needs_database:
+                return status
+            if wait.found or wait.should_look:
+                return await framework.in_thread(
+                    lambda: (status := self._at_rest(wait)) and status.with_history()
+                )
+            return None
 
-        wait, status = await in_thread(lambda: (self._wait(timeout, wake), look()))
-        with wait:
-            while not status:
+        with await framework.in_thread(begin) if framework.needs_a_thread else begin() as wait:
+            while not (status := await at_rest()):
                 timer = loop.call_later(wait.next_pause(), woken.set)
                 try:
                     await woken.wait()
                 finally:
                     timer.cancel()
                 woken.clear()
-                status = await in_thread(look) if wait.should_look else None
         return status
 
     def cancel(
@@ -283,14 +288,12 @@ class Run:
             return self._started_on
         return framework_of(self._engine).unit(self._engine)
 
-    def _at_rest(self) -> Status | None:
-        unit = self._unit()
-        if unit.hides(self.id):
-            raise Refused(
-                "cannot wait for a run inside the transaction that starts or locks it: no worker "
-                "can move the run until that commits"
-            )
-        if self._engine.store.reads.state(self.id, unit.execute) not in (None, *RESTING):
+    def _at_rest(self, wait: Wait) -> Status | None:
+        if wait.found:
+            return Status(self._engine, wait.found, self._unit)
+        if not wait.should_look:
+            return None
+        if self._engine.store.reads.state(self.id, self._unit().execute) not in (None, *RESTING):
             return None
         status = self.status()
         return status if status.state in RESTING else None
@@ -298,6 +301,11 @@ class Run:
     def _wait(self, timeout: Duration | None, wake: Callable[[], object]) -> Wait:
         limit = inf if timeout is None else seconds("timeout", timeout, error=InvalidInput)
         self._engine.hasten(self.id, limit)
+        if self._unit().hides(self.id):
+            raise Refused(
+                "cannot wait for a run inside the transaction that starts or locks it: no worker "
+                "can move the run until that commits"
+            )
         return Wait(self._engine, self.id, limit, wake)
 
 

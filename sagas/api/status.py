@@ -225,8 +225,11 @@ class Status:
     @cached_property
     def stalled(self) -> list[Stall]:
         """The queues and handlers for which this run's work is due and does not move."""
-        run, execute = self._snapshot.run, self._unit().execute
+        run = self._snapshot.run
         queued = [work_of(run, each.name, each.queued) for each in run.live() if each.queued]
+        if not queued:
+            return []
+        execute = self._unit().execute
         work, own = self._engine.store.work, {(each.queue, each.task) for each in queued}
         lanes = (
             lane for queue in {queue for queue, _ in own} for lane in work.lanes(queue, execute)
@@ -268,8 +271,9 @@ class Status:
 
     def with_history(self) -> "Status":
         """Reads the history now, after which nothing here touches the database."""
-        self._engine.store.reads.whole(self._snapshot.run, self._unit().execute)
-        self.history, self.blocked_by, self.paused, self.stalled, self.steps, self.hooks  # noqa: B018
+        if self._needs_database:
+            self._engine.store.reads.whole(self._snapshot.run, self._unit().execute)
+            self.history, self.blocked_by, self.paused, self.stalled, self.steps, self.hooks  # noqa: B018
         return self
 
     @cached_property
@@ -373,6 +377,12 @@ class Status:
         return saga.restore(known, stored, emits, keyring)
 
     @property
+    def _needs_database(self) -> bool:
+        inline, progress = self._snapshot.inline, self._snapshot.run.progress
+        is_at_work = bool(progress.live) or progress.locking is Locking.WAITING
+        return is_at_work or inline is None or inline.history is None
+
+    @property
     def _failure(self) -> Failure | None:
         run = self._snapshot.run
         return run.progress.failure or run.parking_failure()
@@ -397,9 +407,7 @@ class Status:
 
     @cached_property
     def _entries(self) -> list[tuple[datetime, Entry]]:
-        found = self._engine.store.reads.history(
-            self.id, self._snapshot.version, self._unit().execute
-        )
+        found = self._engine.store.reads.history(self._snapshot, lambda: self._unit().execute)
         return [(datetime.fromtimestamp(at, UTC), entry) for at, entry in found]
 
     @cached_property

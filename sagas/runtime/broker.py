@@ -33,9 +33,10 @@ CHUNK = 100
 # Above the timeout, so that an attempt can finish late and say so before its process is ended.
 SOFT_LIMIT_MARGIN = 5
 HARD_LIMIT_MARGIN = 8
-# Past BURST messages for a queue within LINGER, one wake-up goes at the end of that time.
+# Past BURST messages for a queue within LINGER, work shares one wake-up every WAKE_EVERY.
 BURST = 8
 LINGER = 0.04
+WAKE_EVERY = 0.015
 MAX_EVENTS = 10_000  # then the oldest are dropped
 EVENTS_PER_MESSAGE = 500
 AS_JSON = {"content_type": "application/json", "content_encoding": "utf-8"}
@@ -141,10 +142,10 @@ class Broker:
         def send() -> None:
             with self._lock:
                 due = self._lingering.pop(wakeup.queue)
-            self.send([due.message(at + LINGER)])
+            self.send([due.message(at + WAKE_EVERY)])
 
         if (earlier := self._lingering.get(wakeup.queue)) is None:
-            self._thread.call_later(LINGER, send)
+            self._thread.call_later(WAKE_EVERY, send)
         self._lingering[wakeup.queue] = max(earlier or wakeup, wakeup, key=lambda w: w.timeout)
 
     def _send_events(self) -> None:

@@ -14,7 +14,7 @@ from celery import Celery
 from sagas.core import keys
 from sagas.core.cached import cached_property
 from sagas.core.decide import decide
-from sagas.core.errors import ConfigurationError, NotFound, Refused
+from sagas.core.errors import ConfigurationError, NotFound, Refused, SchemaError
 from sagas.core.events import ClaimRequested, Effects, Event, Offer
 from sagas.core.plan import Plan, Policy, action_of
 from sagas.core.run import RunState
@@ -126,13 +126,19 @@ class Engine:
     def store(self) -> Store:
         store = self._unchecked_store()
         if not store.checked:
-            schema.check(store.database, self.command("migrate"))
-            store.checked = True
+            self.check_schema()
         return store
 
     def check_schema(self, again: bool = False) -> None:
-        self._unchecked_store().checked &= not again
-        self.store  # noqa: B018
+        """While it is checked again, other threads go on."""
+        store = self._unchecked_store()
+        if again or not store.checked:
+            try:
+                schema.check(store.database, self.command("migrate"))
+            except SchemaError:
+                store.checked = False
+                raise
+            store.checked = True
 
     def migrate(self, progress: Callable[[str], object] = lambda _: None) -> bool:
         return schema.migrate(self.database, progress)
@@ -246,8 +252,10 @@ class Engine:
         if queue not in self.app.amqp.queues:
             self.app.amqp.queues.add(self.app.amqp.queues.new_missing(queue))
 
-    def load(self, run_id: str, execute: Execute | None = None) -> Snapshot:
-        for snapshot in self.store.reads.load([run_id], execute).values():
+    def load(
+        self, run_id: str, execute: Execute | None = None, with_history: bool = False
+    ) -> Snapshot:
+        for snapshot in self.store.reads.load([run_id], execute, None, with_history).values():
             return snapshot
         raise NotFound(f"there is no run {run_id}")
 

@@ -32,6 +32,7 @@ from sagas.store.watchdog import clear_timer, set_timer
 from sagas.store.work import Ready
 
 TURN = 1  # seconds of claiming, after which the queue's other tasks get the slot
+LONGEST_TURN = 3  # under a time limit, which soon after leaves no room for another attempt
 MAX_ROUND = 100  # runs that are claimed ahead of their handlers
 ROUND_SECONDS = 0.04  # that their handlers are expected to take
 BYTES_PER_SECOND = 200e6  # of results that are stored, so that large ones make a round small
@@ -122,13 +123,11 @@ class Executor:
         """Whether the turn has run out, as opposed to its work."""
         if self._slot.stopping() or (self._slot.single and self._has_claimed):
             return True
-        if self._timer() - self._began <= seconds or self._slot.concurrency > 1:
+        if (lasted := self._timer() - self._began) <= seconds or self._slot.concurrency > 1:
             return False
         if not self._has_run_out:
-            slot = self._slot
-            self._has_run_out = slot.ends_at < inf or self._scheduler.may_give_way(
-                slot.is_awaited()
-            )
+            must_end = self._slot.ends_at < inf and lasted > LONGEST_TURN
+            self._has_run_out = must_end or self._scheduler.may_give_way(self._slot.is_awaited())
         return self._has_run_out
 
     def run(self, named: Ready | None = None) -> None:

@@ -3,7 +3,9 @@
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
@@ -14,6 +16,7 @@ from sagas.core.events import EFFECTS, Answer, Outcome
 from sagas.definition.calls import Call
 from sagas.runtime import confinement, coroutines, joining
 from sagas.runtime.engine import Engine
+from sagas.runtime.threads import PerProcess
 from sagas.runtime.unit_of_work import UnitOfWork
 from sagas.store.connecting import Connecting
 from sagas.store.database import Execute, executing
@@ -21,6 +24,9 @@ from sagas.store.durability import keep_synced
 from sagas.store.session_settings import SessionSettings
 
 T = TypeVar("T")
+
+# As many async starts can share a commit. The loop's own few threads are left to the application.
+_threads = PerProcess(lambda: ThreadPoolExecutor(64, "sagas-async"))
 
 
 class RollBack(Exception):
@@ -52,6 +58,8 @@ class Atomic:
 
 
 class Framework:
+    needs_a_thread = False  # async code cannot even ask for its `unit` on the event loop
+
     @property
     def under_test(self) -> bool:
         return False
@@ -89,7 +97,7 @@ class Framework:
 
     def in_thread(self, call: Callable[[], T]) -> Awaitable[T]:
         """Makes a blocking call for async code."""
-        return asyncio.to_thread(call)
+        return asyncio.get_running_loop().run_in_executor(_threads(), copy_context().run, call)
 
     def around_handler(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -8,7 +8,7 @@ runs end soon. Until it has a run covered, and wherever it cannot listen, that r
 import os
 import selectors
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from threading import Lock, Thread
 from time import monotonic, sleep
@@ -17,11 +17,12 @@ from sagas.runtime.logs import logger
 from sagas.runtime.threads import PerProcess
 from sagas.store.awaited import Notifications
 from sagas.store.failures import describe_error
+from sagas.store.reads import Snapshot
 from sagas.store.store import Store
 
-Wake = Callable[[], object]
+Wake = Callable[[Snapshot | None], object]
 
-POLLING_SPELL = 0.03  # seconds, in which a quick run ends and so is never marked
+POLLING_SPELL = 0.1  # seconds, in which a quick run ends and so is never marked
 POLL_EVERY = 0.003
 LOOK_EVERY = 2
 MARK_AGAIN_AFTER = 0.25  # a run that was locked
@@ -33,6 +34,8 @@ ASK_AGAIN_AFTER = 60  # whether listening can work
 class Notifier:
     def __init__(self, store: Store) -> None:
         self._awaited, self._lock, self._pid = store.awaited, Lock(), os.getpid()
+        self._reads = store.reads
+        self.callers: set[object] = set()  # of `wait`, also those that poll by themselves
         self._waiters: dict[str, set[Wake]] = {}  # by run
         self._covered: set[str] = set()
         self._new: dict[str, float] = {}  # each with when to mark it
@@ -43,13 +46,9 @@ class Notifier:
         """Whether its waiters are sure to be woken, and so need not poll."""
         return run_id in self._new or run_id in self._covered
 
-    @property
-    def has_waiters(self) -> bool:
-        return bool(self._waiters)
-
     @contextmanager
     def waking(self, run_id: str, wake: Wake) -> Iterator[None]:
-        """Calls `wake`, on another thread, when the run is at rest or is no longer covered."""
+        """Calls `wake` on another thread: with the run at rest, or with None if not covered."""
         with self._lock:
             self._waiters.setdefault(run_id, set()).add(wake)
             if self._bell and run_id not in self._covered:
@@ -121,7 +120,7 @@ class Notifier:
                     return
                 if ringing in ready:
                     ringing.recv(4096)
-                self._wake(notifications.read())
+                self._hand_over(notifications.read())
 
     def _use_bell(self, bell: socket.socket | None) -> None:
         with self._lock:
@@ -138,18 +137,24 @@ class Notifier:
                 unmarked = (to_look_at - notifying) & (self._covered | self._new.keys() & to_mark)
                 for each in notifying:
                     self._new.pop(each, None)
-            self._wake(resting | unmarked)
+            self._hand_over(resting)
+            self._wake(unmarked - resting)
 
-    def _wake(self, ids: Iterable[str]) -> None:
+    def _hand_over(self, ids: Iterable[str]) -> None:
+        """One statement reads these runs for all their waiters. Each meets a damaged run itself."""
+        if own := [each for each in ids if each in self._waiters]:
+            self._wake(own, self._reads.load(own, None, lambda *_: None, with_history=True))
+
+    def _wake(self, ids: Iterable[str], found: Mapping[str, Snapshot] = {}) -> None:
         with self._lock:
             ids = list(ids)
             self._covered.difference_update(ids)
             for each in ids:
                 self._new.pop(each, None)
-            wakes = [wake for each in ids for wake in self._waiters.get(each, ())]
-        for wake in wakes:
+            wakes = [(wake, each) for each in ids for wake in self._waiters.get(each, ())]
+        for wake, each in wakes:
             with suppress(RuntimeError):  # its event loop has been closed
-                wake()
+                wake(found.get(each))
 
 
 _notifiers: PerProcess[dict[Store, Notifier]] = PerProcess(dict)

@@ -3,7 +3,7 @@
 All of it is in the database already. If this process dies first, a worker does it soon after.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -20,6 +20,7 @@ from sagas.runtime.engine import Committed, Decision, Engine, Proposal
 from sagas.runtime.logs import log_damage
 from sagas.runtime.remote import commands
 from sagas.store.failures import UNAVAILABLE
+from sagas.store.reads import Snapshot
 
 SECONDS = 1  # one message may lead to the next, and the caller may be a web request
 FIRST_LOOK = 0.002
@@ -33,8 +34,8 @@ class Relay:
 
     def follow(self, committed: Sequence[Committed], wait: bool) -> None:
         self._pass_on(committed, wait)
-        if messages := [message for _, effects in committed for message in effects.messages]:
-            deliver(self._engine, self._without_burst(messages))
+        if senders := [each for each in committed if each.effects.messages]:
+            _deliver_from(self._engine, self._without_burst(senders))
             self._waiting().delivered_at = monotonic()
             if self._engine.framework.under_test:  # whose database may be dropped next
                 threads.flush_all()
@@ -68,23 +69,26 @@ class Relay:
             with suppress(*UNAVAILABLE):
                 commands.send_new(engine, [work for work in ready if work.remote])
 
-    def _without_burst(self, messages: list[InternalMessage]) -> list[InternalMessage]:
-        """In a burst, the thread takes those about locks, so that many share its statements."""
-        waiting = self._waiting()
+    def _without_burst(self, senders: list[Committed]) -> list[Committed]:
+        """In a burst, the thread takes those that tell only of locks, to share its statements."""
+        waiting, others = self._waiting(), []
         with waiting.lock:
             if not waiting.locks and monotonic() - waiting.delivered_at > LINGER:
-                return messages
-            about_locks = [each for each in messages if each.kind is MessageKind.LOCKS]
-            if about_locks and not waiting.locks:
-                waiting.thread.call_later(0, self._deliver_waiting)
-            waiting.locks += about_locks
-        return [each for each in messages if each.kind is not MessageKind.LOCKS]
+                return senders
+            for each in senders:
+                if any(message.kind is not MessageKind.LOCKS for message in each.effects.messages):
+                    others.append(each)
+                    continue
+                if not waiting.locks:
+                    waiting.thread.call_later(0, self._deliver_waiting)
+                waiting.locks.append(each)
+        return others
 
     def _deliver_waiting(self) -> None:
         waiting = self._waiting()
         with waiting.lock:
-            messages, waiting.locks = waiting.locks, []
-        deliver(self._engine, messages)
+            senders, waiting.locks = waiting.locks, []
+        _deliver_from(self._engine, senders)
 
     def _look(self, pause: float) -> None:
         waiting, store = self._waiting(), self._engine.store
@@ -106,13 +110,13 @@ class Relay:
                 waiting.commits += unseen
         self._engine.record(seen)
         self._pass_on(seen, wait=False)
-        deliver(self._engine, [message for each in seen for message in each.effects.messages])
+        deliver(self._engine, _messages_of(seen))
 
 
 class _Waiting:
     def __init__(self) -> None:
         self.thread, self.lock = threads.Background("sagas-relay"), Lock()
-        self.locks: list[InternalMessage] = []
+        self.locks: list[Committed] = []
         self.commits: list[tuple[float, Committed]] = []  # each with when to give up on it
         self.delivered_at = self.looked_at = -inf
 
@@ -121,13 +125,26 @@ def _ids(effects: Effects) -> list[str]:
     return [*(each.id for each in effects.send), *(each.id for each in effects.messages)]
 
 
-def deliver(engine: Engine, messages: Sequence[InternalMessage]) -> None:
-    """And those that follow from them. What there is no time for is left to the next sweep."""
+def _messages_of(committed: Sequence[Committed]) -> list[InternalMessage]:
+    return [message for each in committed for message in each.effects.messages]
+
+
+def _deliver_from(engine: Engine, senders: Sequence[Committed]) -> None:
+    deliver(engine, _messages_of(senders), {each.after.run.id: each.after for each in senders})
+
+
+def deliver(
+    engine: Engine, messages: Sequence[InternalMessage], known: Mapping[str, Snapshot] = {}
+) -> None:
+    """And those that follow from them. What there is no time for is left to the next sweep.
+
+    `known` has runs as they were when they sent these, which saves reading them.
+    """
     out_of_time, outbox = engine.database.timer() + SECONDS, engine.store.outbox
     with suppress(*UNAVAILABLE):
         while messages:
             about_locks = [each for each in messages if each.kind is MessageKind.LOCKS]
-            committed, failed = _admit(engine, about_locks)
+            committed, failed = _admit(engine, about_locks, known)
             done = [] if failed else [each.id for each in about_locks]
             for each in messages:
                 if each.kind is not MessageKind.LOCKS and engine.database.timer() < out_of_time:
@@ -135,7 +152,7 @@ def deliver(engine: Engine, messages: Sequence[InternalMessage]) -> None:
                         committed += found
                         done.append(each.id)
             outbox.drop(done)
-            messages = [message for each in committed for message in each.effects.messages]
+            messages, known = _messages_of(committed), {}
             quiet = [Committed(a, replace(e, messages=())) for a, e in committed]
             engine.announce(quiet, wait=False)
             if messages and engine.database.timer() > out_of_time:
@@ -154,7 +171,9 @@ def _tell(engine: Engine, message: InternalMessage) -> list[Committed] | None:
         return None
 
 
-def _admit(engine: Engine, messages: list[InternalMessage]) -> tuple[list[Committed], bool]:
+def _admit(
+    engine: Engine, messages: list[InternalMessage], known: Mapping[str, Snapshot]
+) -> tuple[list[Committed], bool]:
     """Admits whoever is next for the locks of these runs. Also says whether any could not be."""
     if not messages:
         return [], False
@@ -164,10 +183,16 @@ def _admit(engine: Engine, messages: list[InternalMessage]) -> tuple[list[Commit
         damaged.append(run_id)
         log_damage(run_id, error)
 
-    changed = store.reads.load({each.run_id for each in messages}, on_damage=on_damage)
+    ids = {each.run_id for each in messages}
+    changed = {run_id: known[run_id] for run_id in ids & known.keys()}
+    changed |= store.reads.load(ids - changed.keys(), on_damage=on_damage)
     tenures = store.locks.grant({n for each in changed.values() for n in each.run.progress.locks})
-    holders = {run_id: changed[run_id] for run_id in tenures.keys() & changed.keys()}
-    holders |= store.reads.load(tenures.keys() - changed.keys(), on_damage=on_damage)
+    holders = {
+        run_id: each
+        for run_id, each in changed.items()
+        if each.run.progress.tenure == tenures.get(run_id) and each.run.lacks_locks
+    }
+    holders |= store.reads.load(tenures.keys() - holders.keys(), on_damage=on_damage)
     admissions, changes = {}, []
     for run_id, before in holders.items():
         admissions[run_id] = InternalMessage("", MessageKind.ADMIT, run_id, tenure=tenures[run_id])

@@ -51,6 +51,7 @@ class Inline(Record):
 
     lines: dict[str, str]  # by operation
     history_size: int
+    history: str | None = None  # if it was asked for
 
 
 class Snapshot(Record):
@@ -96,6 +97,7 @@ class Reads:
         ]
         itself = select(*columns).where(dialect.among(run.id, ids))
         self._load = database.hot(itself)
+        self._load_with_history = database.hot(itself.add_columns(func.coalesce(run.history, "")))
         parts = select(row.run_id, row.name, row.body, short(row.result))
         parts = parts.add_columns(*(null() for _ in columns[4:]))
         parts = parts.where(dialect.among(row.run_id, ids))
@@ -153,13 +155,18 @@ class Reads:
         )
 
     def load(
-        self, ids: Iterable[str], execute: Execute | None = None, on_damage: OnDamage | None = None
+        self,
+        ids: Iterable[str],
+        execute: Execute | None = None,
+        on_damage: OnDamage | None = None,
+        with_history: bool = False,
     ) -> dict[str, Snapshot]:
         """With `on_damage`, a run that cannot be read is left out, and holds up no other."""
         if not (ids := list(ids)):
             return {}
         execute, read_at = execute or self._database.execute, self._database.timer()
-        by_run = {row[0]: [row] for row in execute(self._load, id_rows(ids))}
+        statement = self._load_with_history if with_history else self._load
+        by_run = {row[0]: [row] for row in execute(statement, id_rows(ids))}
         if large := [run_id for run_id, [row] in by_run.items() if row[1] is None]:
             read_at = self._database.timer()
             by_run |= {run_id: [] for run_id in large}
@@ -220,15 +227,20 @@ class Reads:
         rows = execute(self._state, {"run_id": run_id})
         return State(rows[0][0].removeprefix(PRUNED)) if rows else None
 
-    def history(self, run_id: str, version: int, execute: Execute) -> list[tuple[float, Entry]]:
-        commits = []
-        for row in execute(self._history, {"run": run_id}):
+    def history(self, of: Snapshot, execute: Callable[[], Execute]) -> list[tuple[float, Entry]]:
+        """Needs no connection for a small run that was loaded with its history."""
+        commits: list[Any] = []
+        if of.inline and of.inline.history is not None:
+            rows: Sequence[Any] = [(None, None, of.inline.history)]
+        else:
+            rows = execute()(self._history, {"run": of.run.id})
+        for row in rows:
             lines = (row[2] or "").splitlines()
             commits += [row] if row[0] else [line.split(" ", 2) for line in lines]
         return [
             (float(at), entry)
             for made, at, entries in sorted(commits, key=lambda each: int(each[0]))
-            if int(made) <= version
+            if int(made) <= of.version
             for entry in records.ENTRIES.load(entries)
         ]
 
@@ -243,7 +255,7 @@ class Reads:
         state, due_at = State(state.removeprefix(PRUNED)), inf if due_at is None else due_at
         run, inline = RunState(run_id, plan, created_at, state, progress, due_at=due_at), None
         if lines is not None:
-            inline = Inline({}, history_size)
+            inline = Inline({}, history_size, *rows[0][13:])
             for line in lines.splitlines():
                 body, _, result = line.partition("\t")
                 operation = _operation(body, result or None)

@@ -162,6 +162,8 @@ class _TwoDatabases(Atomic):
 class InSandbox(Framework):
     """Handlers run as the project's framework has them. Runs join none of its transactions."""
 
+    needs_a_thread = True  # a wait runs the handlers
+
     def __init__(self, database: Callable[[], Bind | None]) -> None:
         self._database = database
         # Of the atomic operation that is about to be called.

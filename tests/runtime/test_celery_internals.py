@@ -94,7 +94,8 @@ def test_a_wrapped_body_is_what_the_worker_calls_and_only_for_that_task(app, cus
 
 
 def test_interleaved_coroutines_each_keep_their_task(app):
-    task, awaitables = task_on(app, print), []
+    awaitables = []
+    task = task_on(app, lambda *_: awaitables.append(internals.with_current_task(own_id())))
 
     async def own_id():
         await asyncio.sleep(0)
@@ -104,8 +105,7 @@ def test_interleaved_coroutines_each_keep_their_task(app):
         return await asyncio.gather(*awaitables)
 
     for id in "ab":
-        with internals.current(task, SimpleNamespace(id=id)):
-            awaitables.append(internals.with_current_task(own_id()))
+        task.apply(task_id=id)
     assert asyncio.run(both()) == ["a", "b"]
 
 

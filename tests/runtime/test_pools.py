@@ -7,6 +7,8 @@ import pytest
 from tests.support.cluster import events, reaches
 from tests.support.waiting import until
 
+ASYNC_SAGAS = "concurrent exiting hanging mixed"  # which gevent cannot run
+
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
 def test_one_slot_runs_many_async_handlers_each_as_its_own_task(make_crowd, pool):
@@ -88,7 +90,7 @@ def test_gevent_runs_sync_handlers_at_once_and_refuses_async_ones(make_crowd, br
     assert "cannot run the async handler sagas.concurrent.meet" in refusing.output
     cluster.provider.script("last", "line-0", "reject")
     gate = cluster.provider.gate("first", "line-1")
-    cluster.worker(pool="gevent", concurrency=8, TEST_WITHOUT="concurrent exiting hanging mixed")
+    cluster.worker(pool="gevent", concurrency=8, TEST_WITHOUT=ASYNC_SAGAS)
     runs = cluster.start_many("line", 30)
     assert {run.wait(60).state for run in runs[2:]} == {"completed"}
     gate.open()
@@ -115,9 +117,10 @@ def test_a_backlog_makes_an_autoscaled_pool_grow(cluster, provider):
     assert {run.wait(60).state for run in runs} == {"completed"}
 
 
-def test_a_backlog_fills_a_pool_of_threads_without_a_message_for_each(cluster, provider):
+@pytest.mark.parametrize("pool", ["threads", "gevent"])
+def test_a_backlog_fills_a_pool_without_a_message_for_each_slot(cluster, provider, pool):
     gates = [provider.gate("only", f"other-{n}") for n in range(100)]
-    worker = cluster.worker(pool="threads", concurrency=100)
+    worker = cluster.worker(pool=pool, concurrency=100, TEST_WITHOUT=ASYNC_SAGAS)
     runs = cluster.start_many("other", 100)
     for gate in gates:
         gate.reached()

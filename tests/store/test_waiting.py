@@ -5,10 +5,13 @@ import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from threading import current_thread
 
 import psycopg
 import pytest
+from sqlalchemy import event
 
+from sagas.api.waiting import Wait
 from sagas.runtime import notifier
 from sagas.store.awaited import CHANNEL
 from tests.support.cluster import ROOT
@@ -93,6 +96,39 @@ def test_runs_that_end_soon_are_polled_together_and_never_marked(cluster, waiter
     quick.cancel(), first.cancel()
     assert [each.result(60).state for each in futures] == ["failed"] * 2
     assert cluster.sql("SELECT id FROM sagas_runs WHERE awaited") == [(first.id,)]
+
+
+def test_a_waiter_beside_others_sends_no_statement_of_its_own(cluster, waiter):
+    first, run = cluster.start("plain", "first"), cluster.start("plain")
+    future, own, threads = waiter(first), notifier.notifier_of(cluster.engine.store), set()
+
+    async def main():
+        waiting = asyncio.create_task(run.wait_async(90))
+        await asyncio.to_thread(until, lambda: run.id in own._covered)
+        await asyncio.to_thread(run.cancel)
+        return await waiting
+
+    def note_thread(*_):
+        threads.add(current_thread().name.partition("_")[0])
+
+    event.listen(cluster.engine.database._statements, "checkout", note_thread)
+    history = asyncio.run(main()).history
+    assert threads == {"sagas-notifier", "asyncio"}  # the second is this test's, which cancels
+    assert history == run.status().history
+    assert history[-1].event == "failed"
+    first.cancel()
+    future.result(60)
+
+
+def test_a_waiter_is_not_handed_what_was_read_before_it_began(cluster):
+    run = cluster.start("plain")
+    run.cancel()
+    earlier = cluster.engine.load(run.id)
+    wait = Wait(cluster.engine, run.id, 60, lambda: None)
+    wait._hear(earlier)
+    assert wait.found is None
+    wait._hear(later := cluster.engine.load(run.id))
+    assert wait.found is later
 
 
 def test_a_locked_run_is_marked_later_and_holds_up_no_other(cluster, waiter):

@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 class Django(Framework):
+    needs_a_thread = True
+
     def __init__(self) -> None:
         self._real_names = {alias: each["NAME"] for alias, each in connections.settings.items()}
         self._urls: dict[tuple[str, str], str] = {}

@@ -4,8 +4,7 @@ Only this worker's own objects are changed, and no class that tasks share.
 """
 
 import sys
-from collections.abc import Awaitable, Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Generator
 from functools import cache, partial
 from queue import Empty
 from time import monotonic
@@ -54,8 +53,24 @@ def is_prefork(pool: Any) -> bool:
     return _name_of(pool) == "prefork"
 
 
-def is_threads(pool: Any) -> bool:
-    return _name_of(pool) == "thread"
+def shares_a_process(pool: Any) -> bool:
+    """Whether one slot can give another of this pool a job."""
+    return _name_of(pool) in ("thread", "gevent")
+
+
+def give_to_a_slot(pool: Any, job: Callable[[], object], seconds: float | None) -> bool:
+    """Never blocks. Where the pool has time limits, it ends the job after so many seconds."""
+    if is_green(type(pool)) and pool._pool.full():
+        return False
+    try:
+        pool.apply_async(job, callback=_ignore, timeout=seconds, timeout_callback=_ignore)
+    except RuntimeError:  # the pool has been shut down
+        return False
+    return True
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 def is_green(pool: Any) -> bool:
@@ -145,33 +160,28 @@ def _tracer(task: Task, *_receivers: int) -> Any:
     return trace.build_tracer(task.name, task, eager=True, app=task.app)
 
 
-@contextmanager
-def current(task: Task, request: Any) -> Iterator[None]:
-    """Celery keeps the current task for each greenlet."""
-    _state.push_current_task(task)
-    task.request_stack.push(request)
-    try:
-        yield
-    finally:
-        task.request_stack.pop()
-        _state.pop_current_task()
-
-
 def with_current_task(awaitable: Awaitable[Any]) -> Awaitable[Any]:
-    """Makes the task that is current now the current one whenever this coroutine runs."""
+    """Makes the task that is current now the current one whenever this coroutine runs.
+
+    Celery keeps it for each greenlet.
+    """
     task = _state.get_current_task()
-    request = task.request
+    request, requests = task.request, task.request_stack
 
     @coroutine
     def stepping() -> Generator[Any, Any, Any]:
         steps, sent = awaitable.__await__(), None
         resume: Callable[[Any], Any] = steps.send
         while True:
+            _state.push_current_task(task)
+            requests.push(request)
             try:
-                with current(task, request):
-                    waits_for = resume(sent)
+                waits_for = resume(sent)
             except StopIteration as stop:
                 return stop.value
+            finally:
+                requests.pop()
+                _state.pop_current_task()
             try:
                 resume, sent = steps.send, (yield waits_for)
             except BaseException as error:

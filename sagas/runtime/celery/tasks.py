@@ -25,8 +25,8 @@ _OPTIONS = {**in_place.OPTIONS, "shared": False, "lazy": False}
 _processes: dict[Engine, PerProcess[Process]] = {}
 
 
-def use_threads(engine: Engine, pool: Any) -> None:
-    _processes[engine]().threads = pool
+def use_pool(engine: Engine, pool: Any) -> None:
+    _processes[engine]().pool = pool
 
 
 def finish_async(engine: Engine, host: Host) -> None:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from math import inf
 from threading import current_thread, main_thread
@@ -50,14 +49,14 @@ class Process:
         # By queue: when a turn last ran out and sent a wake-up, on the database's clock.
         self.handed_on_at: dict[str, float] = {}
         self.turns: set[Turn] = set()
-        self.threads: Any = None  # the worker's pool, if it is one of threads
+        self.pool: Any = None  # the worker's, if its slots are threads or greenlets of this process
         self.invited: set[Turn] = set()  # which wait for one of those
         self._spread_at: deque[float] = deque(maxlen=MAX_SPREAD)
 
     def may_spread(self) -> bool:
         """A few wake-ups reach the other workers, each of which sends more."""
         now, times = monotonic(), self._spread_at
-        if is_allowed := not self.threads or len(times) < MAX_SPREAD or now - times[0] > PROMPT:
+        if is_allowed := not self.pool or len(times) < MAX_SPREAD or now - times[0] > PROMPT:
             times.append(now)
         return is_allowed
 
@@ -88,6 +87,7 @@ class Turn:
             raise ValueError
         self._queue = self._wakeup.queue
         hard, soft = request.timelimit or (None, None)
+        self._hard_limit: float | None = hard
         self._ends_at = monotonic() + (soft or hard or inf) if self._host.has_time_limits else inf
         self._spreads = self._wakeup.spreads
         self._has_async = engine.settings.async_concurrency > 1
@@ -185,22 +185,21 @@ class Turn:
     def _spread(self) -> None:
         """Each of these that finds an idle slot sends more, until all slots are busy."""
         if self._spreads and self._scheduler.now() - self._sent_at < PROMPT:
-            self._invite_threads()
+            self._invite_idle_slots()
             if self._process.may_spread():
                 self._wake(2, spreads=True)
         self._spreads = False
 
-    def _invite_threads(self) -> None:
-        """A message for each idle thread would cost as much as a run."""
+    def _invite_idle_slots(self) -> None:
+        """A message for each would cost as much as a run."""
         process, now = self._process, repr(self._scheduler.now())
         idle = self._host.slots - len(process.turns) - len(process.invited)
-        for _ in range(min(idle, MAX_SPREAD) if process.threads else 0):
+        for _ in range(min(idle, MAX_SPREAD) if process.pool else 0):
             request = internals.copy_of(self._request, args=self._wakeup, **{SENT_AT: now})
-            process.invited.add(
-                turn := Turn(self._engine, process, process.tasks[WAKE_TASK], request)
-            )
-            with suppress(RuntimeError):  # the pool has been shut down
-                process.threads.apply_async(turn.take, callback=lambda _: None)
+            turn = Turn(self._engine, process, process.tasks[WAKE_TASK], request)
+            process.invited.add(turn)
+            if not internals.give_to_a_slot(process.pool, turn.take, self._hard_limit):
+                process.invited.discard(turn)
 
     def _hand_on(self) -> None:
         """To the back of the queue, so that the tasks which have come meanwhile go first."""

@@ -71,8 +71,8 @@ class WorkerBootstep(bootsteps.StartStopStep):  # type: ignore[misc]
         signals.worker_process_shutdown.connect(self._flush)  # a pool process skips `atexit`
 
     def start(self, worker: Any) -> None:
-        if internals.is_threads(worker.pool_cls):
-            tasks.use_threads(self.engine, worker.pool)
+        if internals.shares_a_process(worker.pool_cls):
+            tasks.use_pool(self.engine, worker.pool)
         if self._inbox.queues:
             envelopes.build_models()
             Thread(target=self._inbox.serve, name="sagas-inbox", daemon=True).start()
