@@ -1,9 +1,12 @@
 """Values on their way into and out of the database: validated once, stored as ASCII JSON."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
+from math import isnan
 from typing import Any, get_args
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -14,10 +17,10 @@ from sagas.core.errors import DefinitionError, InvalidInput
 from sagas.definition.equality import descendants, parts
 from sagas.definition.forms import MISFITS, Form, UnknownClass, form_of
 from sagas.definition.json_numbers import check_not_rounded, with_exact_decimals
-from sagas.definition.limits import check_shape, check_size
+from sagas.definition.limits import bounded, check_shape, check_size, everything_in
 from sagas.definition.marks import UNSET, ascii_json, unmarked
 from sagas.definition.records import field_schemas, lost_attributes
-from sagas.definition.schemas import RECORDS, Schema, joined, resolved
+from sagas.definition.schemas import RECORDS, Schema, joined, nodes, resolved
 from sagas.definition.secrets import MARKER, Keyring
 from sagas.definition.stored_schema import bare, field_names, unstorable_part
 from sagas.definition.validators import Applied, sparing_instances
@@ -32,6 +35,10 @@ _SAFE_TO_QUOTE = {
     *("whole_digits", "expected_schemes", "expected_version", "discriminator", "encoding"),
 }
 _UNTYPED = {"any", "dict", "ordered-dict", "counter", "typed-dict"}
+# These may be given an object of any class, and read it in a way of their own.
+_TAKE_OBJECTS = {"function-before", "function-wrap", "function-plain", "is-instance"}
+_LARGE_EXPONENT = re.compile(rb"E[+-][0-9]{4}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _DATE, _TIME = "a date such as 2030-12-31", "a date and time such as 2030-12-31T23:59:00Z"
 _EXPECTED = {
     **dict.fromkeys(("date_parsing", "date_from_datetime_parsing"), _DATE),
@@ -41,6 +48,7 @@ _EXPECTED = {
     "uuid_parsing": "a UUID: 32 hexadecimal digits",
     **dict.fromkeys(("url_parsing", "url_syntax_violation"), "a URL with its scheme"),
     "json_invalid": "JSON",
+    "string_unicode": "valid Unicode: UTF-8, with no lone surrogate",
 }
 
 
@@ -85,14 +93,17 @@ class Codec:
         if isinstance(value, Validated):
             check_shape(value.value, storage.max_bytes, self.label)
             return self.checked(self._constraints.validate_python, value.value)
-        check_shape(value, storage.max_bytes, self.label)
+        value = bounded(value, storage.max_bytes, self.label, self._lazy)
         if not as_json:
             return self.parse(value)
+        if any(map(_has_a_surrogate, everything_in(value))):
+            raise InvalidInput(f"{self.label} cannot be stored, because {self._obstacle(value)}")
         read = self._adapter.validate_json
         text = (
             with_exact_decimals(value, read) if "decimal" in self.form.kinds else json.dumps(value)
         )
         valid = self.checked(read, text)
+        check_shape(valid, storage.max_bytes, self.label)
         check_not_rounded(value, valid, self.label)
         return valid
 
@@ -100,11 +111,16 @@ class Codec:
         return self.checked(self._validator.validate_python, value)
 
     def encode(self, value: object, storage: ValueSettings) -> str:
+        if "json" in self.form.kinds:  # which was only text when it was measured
+            check_shape(value, storage.max_bytes, self.label)
         try:
             text = self.form.write(value)
         except ValueError:
             text = b""
+        if "decimal" in self.form.kinds and _LARGE_EXPONENT.search(text):  # and so may this be
+            check_shape(value, storage.max_bytes, self.label)
         if not text or (_UNSET in text and self._holds_marks(self.form, value)):
+            check_shape(value, storage.max_bytes, self.label)  # a validator may have changed it
             raise InvalidInput(f"{self.label} cannot be stored, because {self._obstacle(value)}")
         if len(text) > storage.max_bytes:  # our own marks do not count
             check_size(len(to_json(unmarked(from_json(text)))), storage.max_bytes, self.label)
@@ -139,6 +155,13 @@ class Codec:
         return schema if schema["type"] in RECORDS and not schema.get("root_model") else None
 
     @cached_property
+    def _lazy(self) -> type:
+        """What pydantic could only take for a list of items."""
+        found = nodes(self.form.schema, self.form.forms.definitions)
+        reads_attributes = any(each.get("config", {}).get("from_attributes") for each in found)
+        return Iterator if reads_attributes or self.form.kinds & _TAKE_OBJECTS else Iterable
+
+    @cached_property
     def _validator(self) -> SchemaValidator:
         return self._validator_for(self.form.schema)
 
@@ -157,6 +180,13 @@ class Codec:
         )
 
     def _obstacle(self, value: object) -> str:
+        for each in everything_in(value):
+            if _has_a_surrogate(each):
+                return "it holds text with a lone surrogate, which is not valid Unicode"
+            if (isinstance(each, float) and isnan(each)) or (
+                isinstance(each, Decimal) and each.is_nan()
+            ):
+                return "it holds NaN, which would not read back equal"
         if lost := {name: 1 for each in descendants(value) for name in lost_attributes(each)}:
             return (
                 f"only fields are kept, and {', '.join(list(lost)[:MAX_PROBLEMS])} would be lost; "
@@ -215,3 +245,7 @@ class Codec:
     @cached_property
     def _names(self) -> set[str]:
         return field_names(self._adapter.core_schema)
+
+
+def _has_a_surrogate(value: object) -> bool:
+    return isinstance(value, str) and not value.isascii() and bool(_SURROGATE.search(value))

@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import datetime, time
 from enum import Enum
 from typing import Any
@@ -44,6 +45,9 @@ _UNIONS = ("union", "tagged-union")
 _SEQUENCES = {"tuple": tuple, "deque": deque}
 _MAPPINGS = {"dict": dict, "ordered-dict": OrderedDict, "counter": Counter}
 _PARTS = ""  # no mark of its own, but its parts may have some
+# What has failed during one write, by the ids of its form and itself. A nested union would try
+# each of its members on each of these again, at every level.
+_failed: ContextVar[dict[tuple[int, int], object]] = ContextVar("failed")
 
 
 class UnknownClass(LookupError):
@@ -108,17 +112,15 @@ class Form:
                 return text
         except MISFITS:
             pass
-        nearest = None
-        for word in self._words(value):
-            with suppress(*MISFITS):
-                text = self._written_as(word, value)
-                if reads_back(back := self.read(text), value, exactly=False):
-                    if self._bare["type"] not in _UNIONS or reads_back(back, value, exactly=True):
-                        return text
-                    nearest = nearest or text
-        if nearest is None:
-            raise ValueError("it would not read back equal")
-        return nearest
+        failed, key = _failed.get({}), (id(self), id(value))
+        token = _failed.set(failed)
+        try:
+            if key not in failed and (marked := self._marked(value)):
+                return marked
+        finally:
+            _failed.reset(token)
+        failed[key] = self, value  # kept, so that their ids are not reused
+        raise ValueError("it would not read back equal")
 
     def read(self, text: bytes) -> Any:
         if _AS not in text:
@@ -135,6 +137,17 @@ class Form:
         if is_wrapped(data) and not wraps_another:
             return self.read(to_json(data[VALUE]))
         return self._by_parts.reader.validate_json(text)
+
+    def _marked(self, value: object) -> bytes | None:
+        nearest = None
+        for word in self._words(value):
+            with suppress(*MISFITS):
+                text = self._written_as(word, value)
+                if reads_back(back := self.read(text), value, exactly=False):
+                    if self._bare["type"] not in _UNIONS or reads_back(back, value, exactly=True):
+                        return text
+                    nearest = nearest or text
+        return nearest
 
     @cached_property
     def _needs_a_close_look(self) -> bool:

@@ -3,23 +3,27 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
+from math import isinf
 from typing import Any
 
 from pydantic import ValidationError
 
 from sagas.core.errors import InvalidInput
 from sagas.definition.equality import descendants
+from sagas.definition.limits import everything_in
+
+EXACT = 2**53  # a float holds every whole number below this
 
 
 class Spelled(float):
-    """A number that is written otherwise than its float would be."""
+    """A number that is written otherwise than its float would be, or is too large to be exact."""
 
     text: str
 
 
 def json_float(text: str) -> float:
-    if repr(float(text)) == text:
+    if repr(float(text)) == text and abs(float(text)) < EXACT:
         return float(text)
     number = Spelled(text)
     number.text = text
@@ -43,14 +47,26 @@ def with_exact_decimals(data: object, validate: Callable[[str], object]) -> str:
 
 
 def check_not_rounded(data: object, value: object, label: str) -> None:
-    """For a decimal that a validator or a union has made from the float all the same."""
-    if numbers := _spelled(data):
-        found = {
-            each for each in descendants(value) if isinstance(each, Decimal) and each.is_finite()
-        }
-        for number in numbers:
-            if (rounded := Decimal(repr(number))) in found and rounded != Decimal(number.text):
-                raise InvalidInput(f"{label} has a number that would be rounded; put it in quotes")
+    """For a decimal, a large integer or an infinity that was made from the float all the same."""
+    if not (numbers := _spelled(data)):
+        return
+    found = list(everything_in(value))
+    decimals = {each for each in found if isinstance(each, Decimal) and each.is_finite()}
+    large = {each for each in found if isinstance(each, int) and abs(each) >= EXACT}
+    infinities = {each for each in found if isinstance(each, float) and isinf(each)}
+    for number in numbers:
+        if number in infinities:
+            raise InvalidInput(f"{label} has a number that is too large for a float")
+        rounded = Decimal(number) if number in large else Decimal(repr(number))
+        if (number in large or rounded in decimals) and not _spells(number.text, rounded):
+            raise InvalidInput(f"{label} has a number that would be rounded; put it in quotes")
+
+
+def _spells(text: str, number: Decimal) -> bool:
+    try:
+        return Decimal(text) == number
+    except InvalidOperation:  # its exponent is too large
+        return False
 
 
 def _spelled(data: object) -> list[Spelled]:
