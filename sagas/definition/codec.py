@@ -132,6 +132,17 @@ class Codec:
         return self.read(self.form, stored, keyring, seen)
 
     def read(self, form: Form, stored: str, keyring: Keyring, seen: list[Any] | None) -> Any:
+        try:
+            return self._read(form, stored, keyring, seen)
+        except InvalidInput:
+            raise
+        except MISFITS as error:
+            kind = type(error).__name__  # its text may quote the value
+        raise InvalidInput(
+            f"{self.label} cannot be read: it is damaged, or of another type ({kind})"
+        )
+
+    def _read(self, form: Form, stored: str, keyring: Keyring, seen: list[Any] | None) -> Any:
         opened = MARKER in stored
         text = to_json(keyring.unseal(from_json(stored), seen)) if opened else stored.encode()
         if _UNSET in text and not form.kinds.isdisjoint(_UNTYPED):

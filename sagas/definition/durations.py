@@ -13,5 +13,7 @@ def seconds(
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise error(f"{name} must be seconds or a timedelta, not {type(duration).__name__}")
     if not least <= value <= LONGEST:
-        raise error(f"{name} must be between {least:g} seconds and ten years, not {value:g}")
+        fits_a_float = isinstance(value, float) or abs(value) < 1e300
+        shown = f", not {value:g}" if fits_a_float else ""
+        raise error(f"{name} must be between {least:g} seconds and ten years{shown}")
     return float(value)

@@ -47,18 +47,18 @@ def with_exact_decimals(data: object, validate: Callable[[str], object]) -> str:
 
 
 def check_not_rounded(data: object, value: object, label: str) -> None:
-    """For a decimal, a large integer or an infinity that was made from the float all the same."""
+    """For a decimal, an integer or an infinity that was made from the float all the same."""
     if not (numbers := _spelled(data)):
         return
     found = list(everything_in(value))
     decimals = {each for each in found if isinstance(each, Decimal) and each.is_finite()}
-    large = {each for each in found if isinstance(each, int) and abs(each) >= EXACT}
+    integers = {each for each in found if type(each) is int}
     infinities = {each for each in found if isinstance(each, float) and isinf(each)}
     for number in numbers:
         if number in infinities:
             raise InvalidInput(f"{label} has a number that is too large for a float")
-        rounded = Decimal(number) if number in large else Decimal(repr(number))
-        if (number in large or rounded in decimals) and not _spells(number.text, rounded):
+        rounded = Decimal(number) if number in integers else Decimal(repr(number))
+        if (number in integers or rounded in decimals) and not _spells(number.text, rounded):
             raise InvalidInput(f"{label} has a number that would be rounded; put it in quotes")
 
 

@@ -9,7 +9,7 @@ from urllib.parse import quote, quote_plus
 
 from pydantic_core import from_json, to_json
 
-from sagas.core.errors import ConfigurationError
+from sagas.core.errors import ConfigurationError, InvalidInput
 from sagas.definition.marks import ascii_json, unmarked
 
 # Imported only where there are keys, since it takes 6 MB of each process.
@@ -73,6 +73,8 @@ class Keyring:
                 f"no key in {self._setting} opens a stored secret; put the older key back, "
                 "after the newer ones"
             ) from None
+        except (TypeError, ValueError):
+            raise InvalidInput("a stored secret is damaged") from None
 
     def _keys(self) -> "MultiFernet":
         if self._fernet is None:
