@@ -86,7 +86,7 @@ def states(given: object) -> tuple[State, ...]:
     for each in listed or [""]:
         if each not in list(State):
             raise InvalidInput(f"{str(each)[:40]!r} is not a state. {suggestion(str(each), State)}")
-    return tuple(State(str(each)) for each in listed)
+    return tuple(dict.fromkeys(State(str(each)) for each in listed))
 
 
 def moment(given: object) -> datetime:

@@ -37,6 +37,7 @@ OUTCOMES = ("done", "finish", "not-done", "again", "rejected")  # that an operat
 UNFINISHED = (State.STARTED, State.PENDING, State.COMPENSATING, State.MANUAL_INTERVENTION)
 MAX_PAGE = 100_000
 MAX_TOTAL = 1000  # to which a list is counted, so that a page costs the same at any size
+MAX_LABELS = 20  # in one filter; each is a subquery
 _EVENTS: dict[Verb, Event] = {
     "retry": RetryRequested(),
     "cancel": Cancel(),
@@ -97,8 +98,10 @@ class AdminService:
             for each in find(storable(name), keys, self.execute).values()
         }
 
-    def with_labels(self, where: Filter, given: Iterable[str]) -> Filter:
+    def with_labels(self, where: Filter, given: Sequence[str]) -> Filter:
         """Each is typed as `name=value`. A name that no saga has would match nothing in silence."""
+        if len(given) > MAX_LABELS:
+            raise InvalidInput(f"the filter has more than the limit of {MAX_LABELS} labels")
         labels = []
         for name, value in map(parsing.label, given):
             sagas = [self.saga(where.saga)] if where.saga else self.engine.sagas.values()

@@ -76,6 +76,8 @@ def _add(service: AdminService, where: Filter, name: str, values: list[str]) -> 
         return service.with_labels(where, values)
     if name == "state":
         return replace(where, states=states(values))
+    if len(set(values)) > 1:  # to drop one would choose other runs than were asked for
+        raise InvalidInput(f"give {name} only once")
     if name == "key":
         return replace(where, typed_key=values[0])  # whose spaces count
     chosen: dict[str, Any] = {name: _PARSERS[name](values[0])}

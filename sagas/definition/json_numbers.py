@@ -52,7 +52,7 @@ def check_not_rounded(data: object, value: object, label: str) -> None:
         return
     found = list(everything_in(value))
     decimals = {each for each in found if isinstance(each, Decimal) and each.is_finite()}
-    integers = {each for each in found if type(each) is int}
+    integers: set[float] = {each for each in found if type(each) is int}
     infinities = {each for each in found if isinstance(each, float) and isinf(each)}
     for number in numbers:
         if number in infinities:

@@ -125,6 +125,8 @@ def read_settings(app: Celery, embedded: Path | None, framework: Project) -> Set
         raise ConfigurationError("saga_secret_keys must be a list of Fernet keys, newest first")
     if isinstance(url, URL):
         url = url.render_as_string(hide_password=False)
+    if not isinstance(url, str | None):
+        raise ConfigurationError("saga_database_url must be text, or a SQLAlchemy URL")
     project_url = framework.database_url(url)
     fallback_url = project_url or (embedded and f"sqlite:///{embedded / 'sagas.sqlite3'}")
     if not fallback_url:

@@ -267,8 +267,8 @@ def _beginnings(text: str) -> list[str]:
 def _composite_keys(text: str) -> set[str]:
     """The parts of a key may be typed one after another, as in `acme/17` or `acme, 17`."""
     splits = (
-        re.split(between, text.strip(), maxsplit=most)
-        for between in (r"\s*[,/:]\s*", r"\s*,\s*", r"\s+")
+        [part.strip() for part in re.split(between, text.strip(), maxsplit=most)]
+        for between in (r"[,/:]", ",", r"\s+")
         for most in (0, 1)  # the second part may hold a separator, as in `acme/INV/7`
     )
     return {json.dumps(each, ensure_ascii=False) for each in splits if len(each) > 1}

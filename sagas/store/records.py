@@ -5,16 +5,18 @@ migration.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
 from json import dumps
 from typing import Any, Generic, TypeVar
 
-from msgspec import ValidationError, json, structs
+from msgspec import DecodeError, json, structs
 from pydantic_core import from_json, to_json
 
 from sagas.core.cached import cached_property
+from sagas.core.errors import SagaError
 from sagas.core.events import Entry, InternalMessage, LifecycleEvent
 from sagas.core.plan import Plan, Subscription
 from sagas.core.run import Progress
@@ -44,10 +46,12 @@ class Format(Generic[T]):
     def load(self, text: str) -> T:
         try:
             return self._decode(text)
-        except ValidationError:
-            if self._upgrade is None:
-                raise
-            return self._decode(encode(self._upgrade(json.decode(text))))
+        except DecodeError as error:
+            problem = str(error)  # which names a place and a type
+        if self._upgrade:
+            with suppress(DecodeError, TypeError, AttributeError):
+                return self._decode(encode(self._upgrade(json.decode(text))))
+        raise SagaError(f"a stored record is damaged, or is from a newer release: {problem}")
 
     def dump(self, value: T) -> str:
         text = encode(value)
