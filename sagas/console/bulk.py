@@ -33,7 +33,9 @@ VERBS: dict[Verb, Meaning] = {
     "finish": Meaning(
         "finished", UNFINISHED, "Complete a run early, and skip its remaining steps."
     ),
-    "wake": Meaning("woken", UNFINISHED, "End a delay, a round's wait or a backoff now."),
+    "wake": Meaning(
+        "woken", UNFINISHED, "End a run's wait for a delay, a retry or its next round."
+    ),
 }
 
 
@@ -77,10 +79,10 @@ class Preview:
         said = [summary(self.verb, len(self.accepted), len(self.tried), dry_run=True)]
         if untried := len(self.ids) - len(self.accepted):
             said.append(
-                f"The repair takes {len(self.ids):,}; {untried:,} more will be tried only then."
+                f"The repair covers {len(self.ids):,} runs, of which {untried:,} had no preview."
             )
         if self.more:
-            said.append(f"More runs match; this repair takes the newest {MAX_RUNS:,}.")
+            said.append(f"More runs match; this repair covers the newest {MAX_RUNS:,}.")
         return " ".join(said)
 
 

@@ -113,18 +113,16 @@ def _fragile(engine: Engine, saga: Blueprint) -> Iterator[str]:
     for name, placed in saga.named().items():
         policy, step = placed.operation.effective_policy, saga.steps.get(name)
         optional = step and step.best_effort and not step.compensation
-        if placed.operation.is_users and not (
-            optional or policy.idempotent or policy.atomic or policy.reconciled
-        ):
-            unless = ", unless its service has a barrier" if policy.remote else ""
-            yield (
-                f"{saga.name}.{name} parks on its first error{unless}: it is neither idempotent, "
-                "atomic nor reconciled"
-            )
+        if not placed.operation.is_users or optional or policy.atomic or policy.reconciled:
+            continue
+        unless = ", unless its service has a barrier" if policy.remote else ""
+        parks = f"{saga.name}.{name} parks on its first error{unless}"
+        if not policy.idempotent:
+            yield f"{parks}: it is not idempotent or atomic, and has no reconciler"
+        elif policy.key_ttl <= policy.timeout + policy.settle:
+            yield f"{parks}: it can be sent again only if key_ttl is longer than timeout + settle"
     if standing := engine.plan(saga).plan.left_standing():
-        yield f"a failure of {saga.name} leaves standing, for lack of a compensation: " + ", ".join(
-            standing
-        )
+        yield f"if {saga.name} fails, these steps have no compensation: {', '.join(standing)}"
 
 
 def _still_needed(run: RunState) -> Iterator[str]:
@@ -175,7 +173,9 @@ def _stranding(
         if name not in saga.operations:
             if not run.plan.flow or step_of(name) in ours.get(saga.name, ()):
                 advice = (
-                    "keep it until then" if is_hook(name) or is_void(name) else "retire it instead"
+                    "keep it until these runs end"
+                    if is_hook(name) or is_void(name)
+                    else "retire it instead"
                 )
                 is_step = not (is_hook(name) or run.plan.flow or step_of(name) in saga.steps)
                 note = f"if it has been renamed, give it was={step_of(name)!r}" if is_step else ""

@@ -54,7 +54,7 @@ def explanations(status: Status, command: Callable[[str], str]) -> list[Explanat
     found, known = [], _known(status) if status.parked else ""
     for parked in status.parked:
         operation = by_name.get(parked.operation)
-        unsure = _NOT_KNOWN.get(Cause(parked.cause), "No outcome of {name} is in doubt.")
+        unsure = _NOT_KNOWN.get(Cause(parked.cause), "The outcome of {name} is not in doubt.")
         if operation and operation.state == "unknown" and parked.cause != Cause.DISPUTED:
             unsure = _NOT_KNOWN[Cause.UNKNOWN]
         action = by_name.get(action_of(parked.operation))
@@ -114,7 +114,7 @@ def _ways_out(
             if operation and operation.round < operation.rounds:
                 yield resolve("If it did not, to go on with the next round", "again")
             yield resolve("If it did not, to give up", "rejected")
-            yield verb("To apply the rules again", "retry")
+            yield verb("To let the run check again", "retry")
     else:
         yield verb("Once the cause is fixed", "retry")
         if cause != Cause.STALLED and not name.endswith(PREPARE):

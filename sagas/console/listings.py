@@ -138,7 +138,7 @@ def _note(each: OperationStatus) -> str:
         each.fallback_for and f"fallback for {each.fallback_for}",
         each.items and f"tried for {len(each.items):,} of its items",
         advance_of(each),
-        each.reason + (each.code and f" [{each.code}]"),
+        each.reason + ("" if f"{each.code})" in each.reason else each.code and f" [{each.code}]"),
         each.until and f"until {utc(each.until)}",
     )
     return ", ".join(str(part) for part in parts if part)

@@ -122,14 +122,17 @@ class _Waits:
         own_time = operation.lookup_at if move.lookup else operation.attempt_at
         kind: Kind
         if move.at != own_time:  # the core has moved it to when nothing can still land
-            kind, text = "settle", f"{name} waits for an earlier request to settle"
+            kind, text = (
+                "settle",
+                f"{name} waits for its settle period (an earlier request may take effect)",
+            )
         elif (
             move.lookup
             and (quiet := moment(operation.quiet_at(policy.settle)))
             and (quiet.timestamp() > self._now)
         ):
             kind = "settle"
-            text = f"{name} is unknown and settles at {utc(quiet)}; it waits for a lookup"
+            text = f"{name} is unknown (settle ends at {utc(quiet)}), and waits for a lookup"
         elif move.lookup:
             kind, text = "lookup", f"{name} is unknown, and waits for a lookup"
         elif operation.round > 1 and not operation.spent:
@@ -159,7 +162,13 @@ class _Waits:
             room = self._engine.store.limits.room(work.task, policy, self._execute)
             if not room.claims and policy.rate and room.opens_in < inf:
                 text = "{} waits for its rate_limit of {:,} in {:g} s".format(name, *policy.rate)
-                return _wait("limit", name, text, self._now + room.opens_in, "; it has room at")
+                return _wait(
+                    "limit",
+                    name,
+                    text,
+                    self._now + room.opens_in,
+                    "; the next attempt is allowed at",
+                )
             if not room.claims:
                 limit = f"its max_in_flight of {policy.max_in_flight:,}"
                 return Wait(
@@ -167,7 +176,7 @@ class _Waits:
                 )
         ready = sum(n for (queue, _), (n, _) in self._backlogs.items() if queue == work.queue)
         others = f", with {ready - 1:,} more ready" if ready > 1 else ""
-        return Wait("backlog", f"{name} waits for its turn {on_queue}{others}.", name)
+        return Wait("backlog", f"{name} waits for a free worker {on_queue}{others}.", name)
 
     @cached_property
     def _workers(self) -> Workers:

@@ -33,7 +33,7 @@ def report(draft: Draft, event: Report) -> None:
     same_effect = attempt.guarded and operation.phase is Phase.DONE
     if attempt.answered and (same_effect or answer.outcome is not Outcome.DONE):
         attempt.replayed = answer.new_key
-        draft.note(answer.outcome, operation.name, attempt.number, "it had been answered for")
+        draft.note(answer.outcome, operation.name, attempt.number, "its outcome was already known")
         attempt.reported, attempt.stopped_at = True, attempt.stopped_at or draft.now
         return
     late = attempt.standing is not Standing.RUNNING and not attempt.answered
@@ -90,7 +90,7 @@ def finding(draft: Draft, event: ReconcileResult) -> None:
     denies = answer.outcome in (Outcome.NOT_DONE, *REFUSALS)
     # Rule: a reconciler's NotDone is believed only when quiet.
     too_early = denies and not (lookup and lookup.quiet)
-    detail = "too early to be believed" if too_early else answer.reason
+    detail = "ignored, since the request may still take effect" if too_early else answer.reason
     draft.note(
         f"found_{answer.outcome}",
         operation.name,
@@ -149,7 +149,7 @@ def found_done(draft: Draft, operation: Operation, answer: Answer, key: int) -> 
     """The provider says that the key has an effect, whichever attempt made it."""
     reconsider(draft, operation)
     if any(attempt.key > key for attempt in operation.attempts):
-        dispute(operation, "an effect showed up under an earlier key")
+        dispute(operation, "a request under an earlier key took effect")
     finish(draft, operation, answer, key)
 
 
@@ -216,7 +216,7 @@ def _succeeded(draft: Draft, operation: Operation, attempt: Attempt, answer: Ans
     if _may_be_second_effect(operation, attempt, draft.now) and not draft.plan.never_parks(
         operation.name
     ):
-        dispute(operation, f"attempt {attempt.number} succeeded, and may not be the only effect")
+        dispute(operation, f"attempt {attempt.number} succeeded, and another may have too")
     attempt.standing = Standing.DONE
     if answer.child:
         operation.child = Child(answer.child)
@@ -240,7 +240,7 @@ def _errored(
         back_off(draft, operation, reason, after)
     # Rule: a late error from a judged attempt parks.
     if contradicts and not draft.plan.never_parks(operation.name):
-        dispute(operation, f"attempt {attempt.number} was given up, ran on, and may have an effect")
+        dispute(operation, f"attempt {attempt.number} reported late, and may have taken effect")
     # Rule: an error is not a rejection.
     attempt.standing = Standing.UNKNOWN
     for claim in (*operation.attempts, operation.lookup):

@@ -113,7 +113,7 @@ def _establish(run: RunState, operation: Operation, policy: Policy, now: float) 
     until = _patience_ends(operation, policy, operation.waiting_since)
     # Rule: an operation that stays unknown for too long parks.
     if now >= until:
-        return Park(f"{unknown}, and stayed so for too long")
+        return Park(f"{unknown}, and could not be found out in time")
     obstacle = _obstacle_to_resending(run, operation, policy, now)
     quiet_at = operation.quiet_at(policy.settle)
     if policy.reconciled:

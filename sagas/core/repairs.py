@@ -27,7 +27,11 @@ def wake(draft: Draft, event: WakeRequested) -> None:
 def obstacle_to_waking(run: RunState, now: float) -> str | None:
     if run.state in RESTING:
         return f"the run is {run.state}, so there is nothing to wake"
-    return None if _asleep(run, now) else "the run is in no delay, round's wait or backoff"
+    return (
+        None
+        if _asleep(run, now)
+        else "the run is not waiting for a delay, a retry or its next round"
+    )
 
 
 def _asleep(run: RunState, now: float) -> list[str]:
@@ -73,7 +77,7 @@ def resolve(draft: Draft, event: Resolve) -> None:
     name, answer = event.operation, event.answer
     if name not in draft.run.operations:
         begun = ", ".join(draft.run.operations)
-        raise Refused(f"the run has not begun an operation {name!r}; it has: {begun}")
+        raise Refused(f"the run has no operation {name!r} that has begun; choose from: {begun}")
     operation = draft.edit(name)
     check_unchanged(operation, event.attempt, event.cause)
     cause = operation.hold and operation.hold.cause
@@ -87,7 +91,7 @@ def resolve(draft: Draft, event: Resolve) -> None:
         each.accepted or each.standing is Standing.UNKNOWN for each in operation.in_doubt
     )
     if not cause and not (operation.phase is not Phase.DONE and unanswered):
-        raise Refused(f"{name} is {operation.phase}; only a parked or unknown one can be resolved")
+        raise Refused(f"{name} is neither parked nor unknown, so there is nothing to resolve")
     not_done, latest = answer.outcome is Outcome.NOT_DONE, operation.attempt_count
     if answer.outcome is not Outcome.DONE and event.attempt is None and operation.had_not_done:
         raise Refused(
@@ -120,7 +124,7 @@ def check_unchanged(operation: Operation, attempt: int | None, cause: str | None
             raise Refused(f"{name} has had no attempt, so its attempt is 0 and not {attempt}")
         raise Refused(
             f"the latest attempt of {name} is {latest}, not {attempt}. Check attempt {latest} with "
-            "the provider before you answer for it"
+            "the provider before you resolve it"
         )
     if cause is not None and hold and hold.cause != cause:
         raise Refused(f"{name} is now parked for another reason: {hold.reason}")
@@ -146,7 +150,7 @@ def _check_denial(draft: Draft, operation: Operation, outcome: Outcome) -> None:
             "resolve it as done"
         )
     if outcome is Outcome.AGAIN and not draft.plan.policy(name).rounds:
-        raise Refused(f"{name} has no rounds=, so it takes no Again")
+        raise Refused(f"{name} has no rounds=, so it cannot go on to another round")
     may_fail = is_late or draft.run.finishing or name != draft.plan.alternatives(name)[-1]
     must_succeed = step and not (step.best_effort or may_fail) and draft.run.past_pivot
     if outcome is Outcome.REJECTED and must_succeed:

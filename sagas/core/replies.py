@@ -51,7 +51,7 @@ def _heard_of_an_old_round(draft: Draft, operation: Operation, event: Reply) -> 
         operation.heard += (id,)
         draft.note("replied_done", operation.name, detail="for an earlier round")
         if not draft.plan.never_parks(operation.name):
-            dispute(operation, "a reply tells of an effect in an earlier round")
+            dispute(operation, "a reply says that an earlier round succeeded")
         if operation.result is None:
             finish(draft, operation, event.answer, event.key)
 
@@ -86,9 +86,9 @@ def _confirmed(
 ) -> None:
     key = sent[-1].key
     if operation.phase is Phase.DONE and operation.key != key:
-        dispute(operation, "a reply tells of an effect under another key")
+        dispute(operation, "a reply reports a success under another key")
     elif again and _may_have_two_effects(draft, operation, key):
-        dispute(operation, "a second reply tells of an effect, and several attempts were sent")
+        dispute(operation, "a second reply reports a success, and several attempts were sent")
     if operation.result is None:
         found_done(draft, operation, answer, key)
     # The last attempt may still make an effect of its own, unless this reply must be about it.

@@ -95,8 +95,8 @@ def obstacle_to_finishing(run: RunState) -> str | None:
     obstacle, parent = _obstacle_to_ending_early(run), run.progress.parent
     if parent and not obstacle:
         return (
-            f"the run is the step {parent.operation} of run {parent.run_id}, which would take it "
-            "for done; finish that run, or cancel this one"
+            f"the run is the step {parent.operation} of run {parent.run_id}, which would count it "
+            "as done; finish that run, or cancel this one"
         )
     return obstacle
 
@@ -138,8 +138,8 @@ def _obstacle_to_unwinding(run: RunState) -> str | None:
             return f"the run will unwind if its pivot {pivot.name} turns out not done"
         if pivot.in_doubt and not (run.plan.void(pivot.name) and pivot.in_doubt[-1].accepted):
             return (
-                f"the pivot {pivot.name} has been sent; the run can be cancelled only once "
-                "that is known not to be done"
+                f"the pivot {pivot.name} has been sent, and may have taken effect; the run can be "
+                "cancelled only if it turns out to have had none"
             )
     return None
 

@@ -117,7 +117,8 @@ class Blueprint(ABC):
         """Runs a handler at least once, each time a run gets to this state."""
         if state not in RESTING:
             raise DefinitionError(
-                f"{self.name}.on({state!r}): no run rests there. {suggestion(str(state), RESTING)}"
+                f"{self.name}.on({state!r}): that state takes no handler. "
+                + suggestion(str(state), RESTING)
             )
 
         def declare(function: F) -> F:

@@ -112,8 +112,8 @@ def narrower_than(kind: type[BaseException]) -> str:
         _package(kind.__module__), "an exception of your own, or ConnectionRefusedError"
     )
     return (
-        f"{listed}. Or catch it and raise TryAgain or Rejected inside the `except`, which is "
-        "believed unless its causes show that the request may have landed"
+        f"{listed}. Or catch it and raise TryAgain or Rejected inside the `except`; that "
+        "counts unless the error shows that the request may have taken effect"
     )
 
 

@@ -36,7 +36,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     choices = sorted(set(map(str, known)))
     if nearest := get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(choices) or 'nothing'}."
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none."
 
 
 def importing_module() -> str | None:

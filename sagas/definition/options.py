@@ -130,7 +130,7 @@ def check_names(role: Role, options: Mapping[str, Any]) -> None:
         )
     for name, value in options.items():
         if role == "fallback" and name in _ALLOWED["action"].keys() - _ALLOWED[role].keys():
-            raise DefinitionError(f"a fallback stands in its step's place, so {name} goes there")
+            raise DefinitionError(f"a fallback takes no {name}; give that to its step")
         if name not in _ALLOWED[role]:
             raise DefinitionError(f"unknown option {name!r}. {suggestion(name, _ALLOWED[role])}")
         if _ALLOWED[role][name] is bool and not isinstance(value, bool):

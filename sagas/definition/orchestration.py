@@ -456,6 +456,6 @@ class Orchestration(Blueprint):
         if importing_module() != self.module:
             raise DefinitionError(
                 f"{self.name} can be changed only in the module that created it, {self.module}: "
-                "import order must not change a plan. Declare the step with @sagas.step and add "
+                "import order must not change a saga. Declare the step with @sagas.step and add "
                 "it there"
             )

@@ -104,7 +104,7 @@ class Operation(Generic[P, R_co]):
         if not self._states_settle:
             raise DefinitionError(
                 f"{name} has a reconciler, so it must state settle=: how long its provider may "
-                "take to finish a request and show it"
+                "take to finish a request and show it in a lookup"
             )
         self.policy = replace(self.policy, remote_lookup=remote and checked_remote_name(remote))
         self._attach("reconciler", "reconciler", Handler(function))
@@ -144,8 +144,8 @@ class Operation(Generic[P, R_co]):
         ):
             key = "self.request.id" if task else "ctx.idempotency_key"
             raise DefinitionError(
-                f"its provider makes one effect for each key, so it must pass on {key}. If it "
-                "makes its own key, state idempotent=True"
+                f"it has no way to get {key}, which its provider needs to recognise a repeat. If "
+                "it makes its own key, give it idempotent=True"
             )
 
     def _attach(self, slot: str, kind: str, part: object) -> None:
@@ -155,7 +155,7 @@ class Operation(Generic[P, R_co]):
         if importing_module() != self.module:
             raise DefinitionError(
                 f"the {kind} of {name} belongs in its module, {self.module}: import order must "
-                "not change a plan"
+                "not change a saga"
             )
         setattr(self, slot, part)
         try:

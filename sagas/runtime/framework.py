@@ -21,6 +21,7 @@ from sagas.runtime.unit_of_work import UnitOfWork
 from sagas.store.connecting import Connecting
 from sagas.store.database import Execute, executing
 from sagas.store.durability import keep_synced
+from sagas.store.failures import UNAVAILABLE
 from sagas.store.session_settings import SessionSettings
 
 T = TypeVar("T")
@@ -59,6 +60,7 @@ class Atomic:
 
 class Framework:
     needs_a_thread = False  # async code cannot even ask for its `unit` on the event loop
+    unavailable: tuple[type[Exception], ...] = UNAVAILABLE  # for a database that is down
 
     @property
     def under_test(self) -> bool:

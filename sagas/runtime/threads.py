@@ -67,7 +67,9 @@ class Background:
             try:
                 call()
             except Exception as error:
-                log_error("what follows a commit was left to the workers", error)
+                log_error(
+                    "could not send the work that follows a commit; workers will find it", error
+                )
 
 
 def flush_all() -> None:

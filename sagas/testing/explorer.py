@@ -191,7 +191,7 @@ def _extensions(schedule: Schedule, points: list[Point]) -> Iterator[Schedule]:
         places: list[object] = [(each.operation, each.attempt) for each in points]
         if last[:2] not in places:
             raise InvalidInput(
-                f"the same faults led elsewhere than to {last} this time; is each world fresh?"
+                f"the same faults did not reach {last} this time; does world() reset every fake?"
             )
         first = places.index(last[:2]) + 1
         if last.fault is not Fault.CANCEL and Fault.CANCEL in points[first - 1].faults:

@@ -105,7 +105,7 @@ class Sandbox:
         if missed := [each for each in self.workers.injections if each not in self.workers.used]:
             seen = dict.fromkeys(f"{each.operation}#{each.attempt}" for each in self.workers.points)
             raise AssertionError(
-                f"no run came to the fault {written(missed)}; runs came to: {' '.join(seen)}"
+                f"no run reached the fault {written(missed)}; the attempts were: {' '.join(seen)}"
             )
 
     def _wait(self, run_id: str, limit: float) -> None:

@@ -203,7 +203,7 @@ def test_a_provider_that_honours_keys_needs_a_handler_that_can_have_one(app, sag
         (pay, "self.request.id"),
         (lambda order_id: None, "ctx.idempotency_key"),
     ):
-        with pytest.raises(sagas.DefinitionError, match=f"must pass on {key}"):
+        with pytest.raises(sagas.DefinitionError, match=f"no way to get {key}"):
             sagas.step(provider=STRIPE)(handler)
     assert saga.add(pay, provider=STRIPE, idempotent=True).policy.idempotent
     assert saga.add(failing(app, [], []), provider=STRIPE).policy.idempotent

@@ -56,7 +56,9 @@ CASES = {
     "unknown option 'rounds'": lambda saga: saga.step(plain).compensate(rounds=2)(plain),
     "only a step of a saga can": lambda saga: subscriber(finishes),
     "takes no fallback": lambda saga: subscriber(plain).fallback(plain),
-    "so pivot goes there": lambda saga: saga.step(plain).fallback(pivot=True)(finishes),
+    "takes no pivot; give that to its step": lambda saga: saga.step(plain).fallback(pivot=True)(
+        finishes
+    ),
     "already has a step 'plain'": lambda saga: saga.step(plain).fallback(plain),
     "is a step already": lambda saga: saga.step(plain).fallback(sagas.step(finishes)),
     "is added with its step": lambda saga: saga.add(saga.step(plain).fallback(finishes)),

@@ -5,12 +5,20 @@ import pytest
 
 from tests.support import tenants
 from tests.support.cluster import ROOT
+from tests.support.processes import free_port
 from tests.support.waiting import until
 
 APP = "tests.apps.project"
 DRIVERS = ["psycopg", "psycopg2", "sqlite3"]
 EMBEDDED = "EMBEDDED = os.environ['TEST_EMBEDDED']"
 FAR = {"ENGINE": "django.db.backends.postgresql", "NAME": "shop", "HOST": "far.invalid"}
+LIST_RUNS = """
+from werkzeug.test import Client
+from sagas.contrib.wsgi import dashboard
+from tests.apps.project.celery import app
+headers = {"Authorization": "Bearer a-long-token"}
+print(Client(dashboard(app)).get("/api/runs", headers=headers).text)
+"""
 # Older versions have no way to satisfy the check of SQLite.
 ALL_IS_WELL = "no issues" if django.VERSION >= (5, 1) else "identified 1 issue"
 
@@ -226,3 +234,16 @@ def test_a_dump_of_the_whole_project_loads(project):
     run = start(project, "o-1")
     assert " passed" in project.python("pytest", "tests/apps/project/fixtures.py")
     assert run.status().state == "started"
+
+
+def test_a_database_that_is_down_is_named(project):
+    token = "CELERY_SAGA_DASHBOARD_TOKEN = 'a-long-token'"
+    down = {"TEST_SETTINGS": f"DATABASES['default']['PORT'] = {free_port()}; {token}"}
+    start = ("start", "book", '{"order_id": "o-1"}')
+    for program in (("django", "sagas"), ("sagas", "-A", APP)):
+        said = project.python(*program, *start, fails=True, **down)
+        assert "cannot use the database" in said
+        assert "Traceback" not in said
+    assert "the saga database cannot be reached" in manage(
+        project, "shell", "-c", LIST_RUNS, **down
+    )

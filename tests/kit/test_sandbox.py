@@ -124,7 +124,7 @@ def test_mistakes_in_a_test_are_loud(world):
             sandbox.run(orders.order_saga("kit"), ORDER)
 
     world()
-    with pytest.raises(AssertionError, match=r"no run came to the fault chrage#1=.*charge#1"):
+    with pytest.raises(AssertionError, match=r"no run reached the fault chrage#1=.*charge#1"):
         misspelt()
     with pytest.raises(sagas.InvalidInput, match="Did you mean 'rejected'"):
         Sandbox().inject("charge", "reject")

@@ -154,8 +154,8 @@ def test_a_preview_says_what_it_left_out(make_cluster, monkeypatch):
     monkeypatch.setattr(bulk, "MAX_TRIED", 2)
     found = bulk.preview_matching(AdminService(), "cancel", Filter())
     assert (len(found.ids), found.more) == (3, True)
-    assert "1 more will be tried only then" in found.forecast
-    assert "takes the newest 3" in found.forecast
+    assert "of which 1 had no preview" in found.forecast
+    assert "covers the newest 3" in found.forecast
 
 
 def test_the_command_line_lists_every_refusal_by_key(on_each_database):

@@ -9,6 +9,7 @@ from sagas.core.events import Work
 from sagas.runtime import retention
 from sagas.store import upkeep
 from tests.apps import orders, shapes
+from tests.apps.incidents import add, new
 from tests.operators.conftest import HOSTILE, cli, fill
 from tests.support.cluster import SHIPPED, reaches
 from tests.support.waiting import until
@@ -81,6 +82,14 @@ def test_signals_pauses_and_diagrams(make_cluster):
         map(str.strip, chart.splitlines())
     )
     assert "s0 --> s4" not in chart
+
+
+@pytest.mark.parametrize(("key_ttl", "warns"), [(90, True), (120, False)])
+def test_check_warns_of_a_key_that_expires_before_any_resend(make_cluster, key_ttl, warns):
+    make_cluster("sqlite", "folder")
+    add(saga := new("brief"), "call", idempotent=True, timeout=30, settle=60, key_ttl=key_ttl)
+    warnings = " ".join(cli("check --json")["warnings"])
+    assert (f"{saga.name}.call parks on its first error" in warnings) is warns
 
 
 def test_check_refuses_code_that_would_strand_runs(make_cluster):

@@ -54,7 +54,7 @@ def test_a_backlog_is_told_from_a_missing_worker(make_cluster):
     gate.reached()
     behind = [cluster.start("plain", f"o-{n}") for n in range(3)]
     until(lambda: kinds(behind[-1]) == ["backlog"])
-    assert "its turn on the queue celery, with 2 more ready" in view(behind[-1]).waits[0]
+    assert "a free worker on the queue celery, with 2 more ready" in view(behind[-1]).waits[0]
     assert kinds(first) == ["attempt"]
 
 
@@ -180,6 +180,16 @@ def test_show_has_pages(sandbox, monkeypatch):
     assert len(cli("show o-1 --json --history-page 2")["history"]) == 50
     assert len(cli("show o-1 --json")["history"]) > 400
     cli("show o-1 --all --items-page 2", code=2)
+
+
+@pytest.mark.parametrize(
+    ("reason", "note"),
+    [("declined", "declined [no_funds]"), ("CardError (402, no_funds)",) * 2],
+)
+def test_a_code_is_shown_once(sandbox, reason, note):
+    saga = new("coded")
+    saga.step(name="charge")(lambda: Rejected(reason, code="no_funds"))
+    assert [row.note for row in view(settled(sandbox, saga)).operations.rows] == [note]
 
 
 def test_a_parent_names_its_child_and_no_key(sandbox):

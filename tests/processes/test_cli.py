@@ -72,10 +72,11 @@ def test_an_operator_finds_and_repairs_runs(cluster, provider):
     cluster.worker()
     assert cluster.cli("start", "plain", '{"order_id": "good"}', "--wait").returncode == 0
     parked = cluster.cli("start", "plain", '{"order_id": "lost"}', "--wait")
-    lost, stuck = cluster.sagas["plain"].get("lost"), cluster.start("plain", "stuck")
-    assert fails(parked, "the run is parked")
+    unwinding = cluster.cli("start", "plain", '{"order_id": "stuck"}', "--wait")
+    lost, stuck = map(cluster.sagas["plain"].get, ("lost", "stuck"))
+    assert fails(parked, "the run is parked at charge: its outcome is unknown")
+    assert fails(unwinding, "the run is parked at charge.compensate: the compensation failed")
     assert f"sagas -A tests.apps.main resolve {lost.id} charge done --result JSON" in parked.stdout
-    stuck.wait(60)
     listed = cluster.cli("list", "--state", "manual_intervention").stdout.splitlines()[1:]
     assert [line.split()[0] for line in listed] == [stuck.id, lost.id]
 
@@ -86,6 +87,11 @@ def test_an_operator_finds_and_repairs_runs(cluster, provider):
     assert (lost.wait(60).result("charge"), stuck.wait(60).state) == ("ch_1", "failed")
     assert provider.ledger("lost") == SHIPPED
     assert "topped up" in cluster.cli("show", "stuck").stdout
+
+
+def test_a_wait_that_times_out_says_what_the_run_waits_for(cluster):
+    result = cluster.cli("start", "plain", '{"order_id": "o-1"}', "--timeout", "0")
+    assert fails(result, "and goes on. reserve waits for a worker on the queue celery")
 
 
 def test_a_database_that_is_down_is_named(cluster):

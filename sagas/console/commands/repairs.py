@@ -33,11 +33,17 @@ def _one_or_many(verb: Verb) -> click.Command:
     done, _, about = bulk.VERBS[verb]
     asks = verb != "retry"  # which ends nothing, and sends nothing before its time
 
-    @click.command(verb, help=f"{about} Give RUN, or options that choose many runs.")
+    @click.command(
+        verb, help=f"{about} Give a run id or business key as RUN, or filters to choose many runs."
+    )
     @click.argument("run", required=False)
     @filtered
-    @click.option("--all", "everything", is_flag=True, help="Every run that it could apply to.")
-    @click.option("--yes", is_flag=True, hidden=not asks, help="Do not ask about many runs.")
+    @click.option(
+        "--all", "everything", is_flag=True, help="Choose every run that this repair can apply to."
+    )
+    @click.option(
+        "--yes", is_flag=True, hidden=not asks, help="Change many runs without asking to confirm."
+    )
     @dry_run_option
     @reason_option
     @by_option
@@ -54,7 +60,7 @@ def _one_or_many(verb: Verb) -> click.Command:
         # Beside RUN, --saga only says whose key it is.
         chooses = everything or where != Filter(saga=None if run is None else where.saga)
         if (run is None) != chooses:
-            raise click.UsageError("give either RUN, or --all or options such as --saga and --step")
+            raise click.UsageError("give either RUN, --all, or filters such as --saga and --step")
         service = open_service(by)
         if run is not None:
             changed = service.repair(verb, service.find(run, where.saga), reason, dry_run)
@@ -111,7 +117,7 @@ wake = _one_or_many("wake")
     "--attempt",
     type=click.IntRange(0),
     metavar="N",
-    help="The attempt that you checked; refused unless it is the latest.",
+    help="The attempt that you checked with the provider. It must still be the latest.",
 )
 @reason_option
 @by_option
@@ -130,7 +136,15 @@ def resolve(
 ) -> None:
     """Say what an operation really did.
 
-    Check with its provider first.
+    Check with its provider first. OPERATION is a step, such as charge, or its compensation,
+    such as charge.compensate. `sagas show RUN` prints the commands that fit a parked run.
+
+    \b
+    done      It took effect.
+    finish    It took effect, and completes the run early.
+    not-done  It had no effect, and may be sent again.
+    again     This round had no effect, so the next may begin.
+    rejected  It had no effect, and has failed.
     """
     service, value = (
         open_service(by),
@@ -142,7 +156,9 @@ def resolve(
             found, operation, outcome, reason, value, new_key, attempt, after=after or 0
         )
     except InvalidInput as error:
-        raise InvalidInput(f"{error}. See --result, which takes JSON, and --new-key") from None
+        if outcome not in ("done", "finish") or new_key or after:
+            raise
+        raise InvalidInput(f"{error}. Give the step's result as JSON, with --result") from None
     _report(service, "Resolved", changed)
 
 
@@ -154,7 +170,7 @@ def resolve(
 @by_option
 @json_option
 def signal(run: str, name: str, value: str, saga: str | None, by: str | None) -> None:
-    """Send a run a signal, now or before it waits for it."""
+    """Send a signal to a run. One that comes early is kept."""
     service = open_service(by)
     changed = service.signal(service.find(run, saga), name, parsing.json_value(value, "the value"))
     if not changed.changed:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from sagas.console import diagram as diagrams
-from sagas.console import parsing, render, wording
+from sagas.console import parsing, render
 from sagas.console.admin_service import MAX_PAGE
 from sagas.console.commands.shared import (
     NOT_BLANK,
@@ -33,16 +33,18 @@ _PAGE = click.IntRange(1)
 @click.argument("source", metavar="[JSON | FILE | -]", default="-")
 @click.option("--wait", is_flag=True, help="Wait for the run; exit 0 only if it completes.")
 @click.option(
-    "--timeout", type=click.FloatRange(0), help="Seconds to wait at most; implies --wait."
+    "--timeout",
+    type=click.FloatRange(0),
+    help="Wait for at most this many seconds. Implies --wait.",
 )
 @click.option(
     "--priority",
     default=DEFAULT_PRIORITY,
     show_default=True,
     type=click.IntRange(1, 5),
-    help="1 goes first.",
+    help="From 1, which goes first, to 5.",
 )
-@click.option("--again", is_flag=True, help="Start a new run if this key's last one has failed.")
+@click.option("--again", is_flag=True, help="Start a new run if this key's last run failed.")
 @json_option
 def start(
     saga: str, source: str, wait: bool, timeout: float | None, priority: int, again: bool
@@ -55,20 +57,31 @@ def start(
     if not wants_json():
         click.echo(run.id)
     if waits := wait or timeout is not None:
-        run.wait(timeout)
+        try:
+            run.wait(timeout)
+        except TimeoutError as error:
+            waiting = " ".join(service.view(run, window=Window()).waits)
+            raise failure(f"{error}, and goes on. {waiting}".rstrip()) from None
     view = service.view(run, window=None if wants_json() else Window())
     answer(view, lambda: render.show(view) if waits else None)
     if not run.created:
         raise failure(f"nothing was started: this key already has that run ({view.state})")
+    if waits and view.parked:
+        raise failure(f"the run is parked at {view.parked[0].operation}: {view.parked[0].reason}")
     if waits and view.state is not State.COMPLETED:
-        state = wording.label(view.state)
-        raise failure(f"the run is {state}: {view.failure}")
+        raise failure(f"the run failed: {view.failure}")
 
 
 @click.command("list")
 @filtered
 @click.option("--group", is_flag=True, help="Count the runs by step and error.")
-@click.option("--limit", default=50, show_default=True, type=click.IntRange(1, MAX_PAGE))
+@click.option(
+    "--limit",
+    default=50,
+    show_default=True,
+    type=click.IntRange(1, MAX_PAGE),
+    help="The most runs to list.",
+)
 @click.option(
     "--before", type=NOT_BLANK, metavar="RUN_ID", help="The next page: runs older than this one."
 )
@@ -95,10 +108,17 @@ def list_runs(where: Filter, group: bool, limit: int, before: str | None) -> Non
 @click.option(
     "--payloads", is_flag=True, help="Also print input, results and errors, secrets masked."
 )
-@click.option("--items-page", type=_PAGE, metavar="N", help="Of each fan-out; failing items first.")
-@click.option("--steps-page", type=_PAGE, metavar="N", help="Of the steps of a long flow.")
-@click.option("--history-page", type=_PAGE, metavar="N", help="Of the timeline; 1 is the newest.")
-@click.option("--all", "whole", is_flag=True, help="Every item, step and entry, without pages.")
+@click.option(
+    "--items-page",
+    type=_PAGE,
+    metavar="N",
+    help="The page of each step's items, failing ones first.",
+)
+@click.option("--steps-page", type=_PAGE, metavar="N", help="The page of a long flow's steps.")
+@click.option(
+    "--history-page", type=_PAGE, metavar="N", help="The page of the timeline; 1 is the newest."
+)
+@click.option("--all", "whole", is_flag=True, help="Print every page.")
 @json_option
 def show(run: str, saga: str | None, payloads: bool, whole: bool, **pages: int | None) -> None:
     """Show a run's steps and timeline. RUN is a run id or a business key."""
@@ -134,7 +154,7 @@ def diagram(name: str) -> None:
 
 @click.command()
 @click.argument("flow", type=NOT_BLANK)
-@click.option("--remove", metavar="NAME", help="Forget a subscriber whose code is gone.")
+@click.option("--remove", metavar="NAME", help="Remove a subscriber whose code is gone.")
 @json_option
 def subscribers(flow: str, remove: str | None) -> None:
     """List the subscribers that a new run of a flow gets."""

@@ -12,11 +12,13 @@ PORT = 8555
 
 
 @click.command()
-@click.option("--concurrency", "-c", default=4, type=click.IntRange(1), help="Pool processes.")
+@click.option(
+    "--concurrency", "-c", default=4, type=click.IntRange(1), help="The number of worker processes."
+)
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
-    help=f"The dashboard's: {PORT}, or any if that is taken.",
+    help=f"The dashboard's port. The default is {PORT}, or a free one if that is taken.",
 )
 def dev(concurrency: int, port: int | None) -> None:
     """Run a worker, beat and the dashboard, for development.
@@ -35,7 +37,7 @@ def dev(concurrency: int, port: int | None) -> None:
     type=NOT_BLANK,
     default="127.0.0.1",
     show_default=True,
-    help="Any other needs TLS in front.",
+    help="The address to listen on. To expose it, put a TLS proxy in front.",
 )
 @click.option("--prefix", default="", help="The path that a proxy serves it at, such as /sagas.")
 def dashboard(port: int, host: str, prefix: str) -> None:

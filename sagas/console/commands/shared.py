@@ -19,10 +19,12 @@ from sagas.core.state import State
 from sagas.definition.limits import check_size
 from sagas.definition.public import strict_json
 from sagas.runtime import registry
+from sagas.runtime.framework import framework_of
 from sagas.store.queries import Filter
 
 F = TypeVar("F", bound=Callable[..., Any])
 _JSON = "sagas.json"
+_UNAVAILABLE = "sagas.unavailable"  # known only once the app is loaded
 
 
 class Commands(click.Group):
@@ -31,8 +33,8 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except (SagaError, TimeoutError) as error:
             raise failure(str(error)) from None
-        except DBAPIError as error:
-            cause = str(error.orig).strip().partition("\n")[0]
+        except (DBAPIError, *ctx.meta.get(_UNAVAILABLE, ())) as error:
+            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
             database = registry.current().database
             raise failure(f"cannot use the database {database}: {cause}") from None
 
@@ -70,7 +72,9 @@ def open_service(by: str | None = None) -> AdminService:
     if "app" in group.params:
         name = group.params["app"]
         if not name:
-            raise click.UsageError("name the Celery app: sagas -A module ...")
+            raise click.UsageError(
+                "name your Celery app with `sagas -A module ...`, or set CELERY_APP"
+            )
         try:
             app = find_app(name)
         except (ImportError, AttributeError, ValueError) as error:
@@ -80,6 +84,7 @@ def open_service(by: str | None = None) -> AdminService:
         app = registry.current().app
     app.loader.import_default_modules()
     registry.current().program = program
+    group.meta[_UNAVAILABLE] = framework_of(registry.current()).unavailable
     return AdminService(by)
 
 
@@ -91,10 +96,10 @@ json_option = click.option(
     "--json", is_flag=True, expose_value=False, callback=_remember_json, help="Print JSON."
 )
 saga_option = click.option(
-    "--saga", type=NOT_BLANK, help="Whose run, where several sagas have this key."
+    "--saga", type=NOT_BLANK, help="The run's saga, if several sagas have this key."
 )
-by_option = click.option("--by", help="Who; by default this account. Kept in the run's history.")
-reason_option = click.option("--reason", default="", help="Why; kept in the run's history.")
+by_option = click.option("--by", help="The name to record. The default is your account's.")
+reason_option = click.option("--reason", default="", help="The reason to record.")
 dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Say what would change, and change nothing."
 )
@@ -132,14 +137,18 @@ def filtered(command: F) -> F:
     """Turns the options that choose runs into `where`."""
 
     @click.option(
-        "--state", "states", multiple=True, type=click.Choice([each.value for each in State])
+        "--state",
+        "states",
+        multiple=True,
+        type=click.Choice([each.value for each in State]),
+        help="Only runs in this state. You can give several.",
     )
     @click.option("--saga", type=NOT_BLANK, help="Only runs of this saga.")
     @click.option(
-        "--step", type=NOT_BLANK, help="Only runs that are at this step, or failed at it."
+        "--step", type=NOT_BLANK, help="Only runs that are at this step, or parked or failed at it."
     )
     @click.option(
-        "--search", type=NOT_BLANK, help="Only runs whose key, or a part of it, begins so."
+        "--search", type=NOT_BLANK, help="Only runs whose key, or a part of it, begins with this."
     )
     @click.option(
         "--key", type=NOT_BLANK, help="Only runs with this whole key, such as o-1 or acme/o-1."
@@ -147,16 +156,23 @@ def filtered(command: F) -> F:
     @click.option(
         "--label", "labels", multiple=True, metavar="NAME=VALUE", help="Only runs with this label."
     )
-    @_parsed_option("--since", "TIME", parsing.moment, "Only runs started then or later, in UTC.")
-    @_parsed_option("--until", "TIME", parsing.moment, "Only runs started before.")
-    @duration_option("--older-than", "Only runs started longer ago, such as 15m or 2d.")
-    @duration_option("--newer-than", "Only runs started since.")
-    @_parsed_option("--cause", "JSON", parsing.cause, "Only one group of `list --group --json`.")
+    @_parsed_option(
+        "--since", "TIME", parsing.moment, "Only runs started at or after this time, in UTC."
+    )
+    @_parsed_option("--until", "TIME", parsing.moment, "Only runs started before this time.")
+    @duration_option("--older-than", "Only runs started more than AGE ago, such as 15m or 2d.")
+    @duration_option("--newer-than", "Only runs started less than AGE ago.")
+    @_parsed_option(
+        "--cause",
+        "JSON",
+        parsing.cause,
+        "Only runs with this cause, as `list --group --json` gives it.",
+    )
     @click.option(
         "--waiting-for",
         type=NOT_BLANK,
         metavar="TASK",
-        help="Only runs that have this task ready, such as a paused one.",
+        help="Only runs that wait for a worker to take this task, such as sagas.order.ship.",
     )
     @wraps(command)
     def with_filter(

@@ -40,24 +40,28 @@ def check() -> None:
     lines = [f"error: {each}" for each in found.errors] + [
         f"warning: {each}" for each in found.warnings
     ]
-    lines += [f"stalled: {each}" for each in found.stalls]
+    lines += map(str, found.stalls)
     swept = "never" if found.last_sweep_age is None else f"{found.last_sweep_age:.0f} s ago"
     lines.append(f"Runs in flight: {found.runs_in_flight:,}. Last sweep: {swept}.")
     answer(found, "\n".join(map(render.printable, lines)))
     if found.errors:
         raise failure("this code is not safe to deploy")
     if found.is_stalled:
-        raise failure("work is due and does not move")
+        raise failure("some work is stalled")
 
 
 @click.command()
 @duration_option(
-    "--older-than", "Runs that finished longer ago, such as 90d; by default saga_retention."
+    "--older-than",
+    "Prune runs that ended more than AGE ago, such as 90d. The default is saga_retention.",
 )
 @dry_run_option
 @json_option
 def prune(older_than: float | None, dry_run: bool) -> None:
-    """Remove finished runs. Their keys stay taken."""
+    """Delete the data of old finished runs.
+
+    Their business keys are kept, so starting one again runs nothing.
+    """
     engine = open_service().engine
     age = engine.settings.retention if older_than is None else older_than
     if age is None:

@@ -191,7 +191,7 @@ for _verb in bulk.VERBS:
 _repair_endpoint("retry", "Gives a parked run fresh attempts.")
 _repair_endpoint("cancel", "Unwinds a run that has not reached its pivot.")
 _repair_endpoint("finish", "Completes a run early, and skips its remaining steps.")
-_repair_endpoint("wake", "Ends a delay, a round's wait or a backoff now.")
+_repair_endpoint("wake", "Ends a run's wait for a delay, a retry or its next round.")
 
 
 @_endpoint("POST", "/runs/<run>/resolve")

@@ -25,8 +25,8 @@ from sagas.console.web.request_context import RequestContext
 from sagas.core import errors
 from sagas.runtime import registry
 from sagas.runtime.engine import Engine
+from sagas.runtime.framework import framework_of
 from sagas.runtime.logs import log_error
-from sagas.store.failures import UNAVAILABLE
 
 _STATUS = {
     errors.NotFound: 404,
@@ -133,7 +133,7 @@ def _failure(context: RequestContext, path: str, error: Exception) -> Response:
         status, message = error.code or 500, error.description or error.name
     elif isinstance(error, errors.SagaError):
         status, message = _STATUS.get(type(error), 503), str(error)
-    elif isinstance(error, UNAVAILABLE):
+    elif isinstance(error, framework_of(registry.current()).unavailable):
         status, message = 503, "the saga database cannot be reached"
     else:
         log_error("the dashboard failed", error)

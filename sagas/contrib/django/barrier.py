@@ -9,7 +9,10 @@ from sagas.runtime.remote.barrier import BaseBarrier, Transaction
 
 
 class Barrier(BaseBarrier):
-    """For a participant that writes through the ORM. It needs no entry in INSTALLED_APPS."""
+    """A `sagas.Barrier` for a participant that writes through Django's ORM.
+
+    `using` names the database in `DATABASES`. You need not add anything to `INSTALLED_APPS`.
+    """
 
     def __init__(self, using: str = DEFAULT_DB_ALIAS) -> None:
         self._alias = using

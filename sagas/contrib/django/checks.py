@@ -32,7 +32,8 @@ def _problems(engine: Engine) -> Iterator[checks.CheckMessage]:
         if saga.holds_secrets and engine.settings.storage.keyring.is_empty:
             yield checks.Error(
                 f"The saga {saga.name} holds a secret, but saga_secret_keys is not set.",
-                "Set CELERY_SAGA_SECRET_KEYS to a list of Fernet keys.",
+                "Set CELERY_SAGA_SECRET_KEYS to a list of keys. Make one with "
+                "cryptography.fernet.Fernet.generate_key().",
                 id="sagas.E003",
             )
     connection = connections[saga_alias()]

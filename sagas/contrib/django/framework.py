@@ -6,7 +6,14 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 
 from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
-from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
+from django.db import (
+    DEFAULT_DB_ALIAS,
+    Error,
+    InterfaceError,
+    OperationalError,
+    connections,
+    transaction,
+)
 from sqlalchemy import make_url
 
 from sagas.contrib.django import transactions
@@ -26,6 +33,7 @@ T = TypeVar("T")
 
 class Django(Framework):
     needs_a_thread = True
+    unavailable = (*Framework.unavailable, OperationalError, InterfaceError)
 
     def __init__(self) -> None:
         self._real_names = {alias: each["NAME"] for alias, each in connections.settings.items()}

@@ -66,7 +66,7 @@ def register(handler: Served, framework: Callable[[], Framework]) -> None:
         try:
             ended = _Message(task, request, served[name], framework()).obey(alike)
         except Exception as error:
-            log_error(f"run={alike[0].address.run_id} was left by {name}", error)
+            log_error(f"run={alike[0].address.run_id} was interrupted by an error in {name}", error)
             ended = in_place.Ended(type(error).__name__, True)
         return ended.shown()
 

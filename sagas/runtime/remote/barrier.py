@@ -61,7 +61,14 @@ class BaseBarrier(ABC):
 
 
 class Barrier(BaseBarrier):
-    """On a SQLAlchemy `Engine`, or on a scoped session such as Flask-SQLAlchemy's."""
+    """Makes it safe to send a participant the same command twice.
+
+    The participant's writes and its answer commit together, in the service's own database. A
+    repeated command gets the stored answer, and the handler is not called again.
+
+    `bind` is a SQLAlchemy `Engine`, and the handler then writes through `ctx.connection`. Or it is
+    a scoped session, such as Flask-SQLAlchemy's `db.session`, and the handler writes through that.
+    """
 
     def __init__(self, bind: Any) -> None:
         from sqlalchemy.orm import scoped_session, sessionmaker

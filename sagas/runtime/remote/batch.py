@@ -72,7 +72,10 @@ class Batch:
                         if lane.task == task:
                             commands.send_waiting(engine, lane)
         except Exception as error:
-            log_error("what follows a service's report was left to the workers", error)
+            log_error(
+                "could not send the work that follows a service's report; workers will find it",
+                error,
+            )
 
     def _alone(self, request: Request, act: Callable[..., T], *arguments: object) -> T | None:
         """One request's error is no other's."""

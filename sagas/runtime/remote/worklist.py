@@ -226,4 +226,4 @@ def _deliver(
     for each, response in zip(bodies, responses, strict=True):
         if response is None:
             to = each.address
-            logger.warning("run=%s step=%s has no receipt: %s", to.run_id, to.operation, _SILENT)
+            logger.warning("run=%s step=%s could not report: %s", to.run_id, to.operation, _SILENT)
