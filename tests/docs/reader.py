@@ -65,7 +65,7 @@ def _words(command, env):
         if program and Path(program).parent == Path(sys.executable).parent:
             if name == "python":
                 return [sys.executable, *arguments]
-            if name in ("sagas", "celery", "flask", "django-admin"):
+            if name in ("sagas", "celery", "flask", "pytest", "django-admin"):
                 return [sys.executable, program, *arguments]
     return ["bash", "-c", command]
 

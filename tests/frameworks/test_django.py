@@ -9,7 +9,8 @@ from tests.support.processes import free_port
 from tests.support.waiting import until
 
 APP = "tests.apps.project"
-DRIVERS = ["psycopg", "psycopg2", "sqlite3"]
+# Only a cold process can do as if psycopg were not installed.
+DRIVERS = ["psycopg", pytest.param("psycopg2", marks=pytest.mark.cold), "sqlite3"]
 EMBEDDED = "EMBEDDED = os.environ['TEST_EMBEDDED']"
 FAR = {"ENGINE": "django.db.backends.postgresql", "NAME": "shop", "HOST": "far.invalid"}
 LIST_RUNS = """
@@ -216,7 +217,7 @@ def test_runs_kept_in_another_database_than_the_default(project, driver, postgre
     assert " passed" in project.python("pytest", "tests/apps/project/two_databases.py")
 
 
-@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+@pytest.mark.parametrize("driver", DRIVERS[:2])
 def test_tenants_and_careless_defaults(project):
     options = {"application_name": "shop", "connect_timeout": None}
     project.environment["TEST_SETTINGS"] = f"DATABASES['default']['OPTIONS'] = {options}"

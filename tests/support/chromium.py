@@ -11,6 +11,11 @@ expect.set_options(timeout=30_000)
 _QUIET = [
     "--disable-gpu",
     "--disable-quic",
+    "--disable-software-rasterizer",
+    # Each window would load its hidden address bar as web pages, which is most of its cost.
+    # This replaces Playwright's own list, so the second line repeats what matters of that.
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess,"
+    "HttpsUpgrades,MediaRouter,OptimizationHints,PaintHolding,RenderDocument,Translate",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 

@@ -32,7 +32,7 @@ class ForkServer:
             _server = None
 
     def fork(self, streams):
-        """Returns a socket to the new process's parent."""
+        """Returns a socket that takes the request, and gives the pid and then the exit code."""
         if not self._process:
             self._socket, theirs = socket.socketpair()
             with theirs:
@@ -61,10 +61,10 @@ class Fork:
 
     def __init__(self, command, streams, cwd, env):
         self.args = command
-        with closing(_server.fork(streams)) as parent:
+        with closing(_server.fork(streams)) as channel:
             request = {"arguments": command[1:], "cwd": str(cwd), "env": env}
-            parent.sendall(json.dumps(request).encode() + b"\n")
-            self._replies = parent.makefile("rb", buffering=0)
+            channel.sendall(json.dumps(request).encode() + b"\n")
+            self._replies = channel.makefile("rb", buffering=0)
         self.pid = int(self._replies.readline())
 
     def poll(self):
@@ -111,7 +111,5 @@ def _can_fork(command, env):
     return (
         (command[1] in ("-m", "-c") or not command[1].startswith("-"))
         and all(env[name] == os.environ.get(name) for name in settings)
-        # Both must come before the imports: gevent patches them, and pytest rewrites its plugins.
-        and not any("gevent" in part for part in command)
-        and command[1:3] != ["-m", "pytest"]
+        and not any("gevent" in part for part in command)  # it must patch before the imports
     )

@@ -1,17 +1,20 @@
 """The process that `forkserver` forks. It takes requests on stdin, until that is closed."""
 
+import atexit
 import gc
 import json
 import os
 import runpy
+import signal
 import socket
 import sys
 import tempfile
 from contextlib import suppress
 from importlib import import_module, invalidate_caches
+from select import select
 from types import ModuleType
 
-# No more than a worker or a command imports anyway, apart from the app.
+# None of these reads its settings, or the environment, as it is imported.
 MODULES = """
     celery.app.amqp celery.app.control celery.app.events celery.app.log celery.apps.beat
     celery.apps.worker celery.bin.celery celery.concurrency.prefork celery.concurrency.thread
@@ -19,39 +22,49 @@ MODULES = """
     celery.worker.components celery.worker.consumer celery.worker.strategy
     kombu.transport.pyamqp kombu.transport.redis psycopg sqlalchemy.dialects.postgresql
     sqlalchemy.dialects.sqlite sagas.console.cli
+    alembic.command alembic.config sqlalchemy.orm flask flask_sqlalchemy
+    django.contrib.admin django.core.management django.db.migrations.executor django.test
+    pytest hypothesis
 """
 
 
 def serve():
     """Returns only in a fork, with the request that it is for."""
-    with socket.socket(fileno=os.dup(0)) as requests:
-        while descriptors := socket.recv_fds(requests, 1, 4)[1]:
-            if not os.fork():
-                break
-            for each in descriptors:
-                os.close(each)
-            with suppress(ChildProcessError):
-                while os.waitpid(-1, os.WNOHANG)[0]:
-                    pass
-        else:
+    requests, clients = socket.socket(fileno=os.dup(0)), {}
+    exits, alarm = socket.socketpair()
+    alarm.setblocking(False)
+    signal.set_wakeup_fd(alarm.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        if exits in select([exits, requests], [], [])[0]:
+            exits.recv(1024)
+            report_exits(clients)
+            continue
+        if not (descriptors := socket.recv_fds(requests, 1, 4)[1]):
             os._exit(0)
-    with socket.socket(fileno=descriptors[0]) as client, client.makefile("rb") as lines:
-        request = json.loads(lines.readline())
-        if pid := os.fork():
-            report_exit(pid, client)
-        os.setsid()
-        client.sendall(b"%d\n" % os.getpid())  # only now can its group be signalled
-    for number, each in enumerate(descriptors[1:]):
+        client, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
+        if not (pid := os.fork()):
+            break
+        clients[pid] = client
+        for each in streams:
+            os.close(each)
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for each in (requests, exits, alarm, *clients.values()):
+        each.close()
+    for number, each in enumerate(streams):
         os.dup2(each, number)
         os.close(each)
-    return request
+    os.setsid()
+    with client, client.makefile("rb") as lines:
+        client.sendall(b"%d\n" % os.getpid())  # only now can its group be signalled
+        return json.loads(lines.readline())
 
 
-def report_exit(pid, client):
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    with suppress(OSError):
-        client.sendall(b"%d\n" % code)
-    os._exit(0)
+def report_exits(clients):
+    while clients and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        with suppress(OSError), clients.pop(ended[0]) as client:
+            client.sendall(b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
 
 
 def run(arguments, cwd, env):
@@ -81,10 +94,28 @@ def python_path():
     return list(dict.fromkeys(os.path.abspath(each) for each in listed if each))
 
 
-if __name__ == "__main__":
+def main():
+    code = None
+
+    @atexit.register  # first, so that it runs last
+    def skip_freeing_the_modules():
+        if isinstance(code, int):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)
+
     gc.disable()
     for name in MODULES.split():
         import_module(name)
     gc.freeze()  # or each fork's first collection would copy all of this memory
     gc.enable()
-    run(**serve())
+    try:
+        run(**serve())
+    except SystemExit as error:
+        code = error.code or 0
+        raise
+    code = 0
+
+
+if __name__ == "__main__":
+    main()
