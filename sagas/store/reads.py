@@ -255,7 +255,8 @@ class Reads:
         state, due_at = State(state.removeprefix(PRUNED)), inf if due_at is None else due_at
         run, inline = RunState(run_id, plan, created_at, state, progress, due_at=due_at), None
         if lines is not None:
-            inline = Inline({}, history_size, *rows[0][13:])
+            # The record of an erasure is kept apart, however small the run.
+            inline = Inline({}, history_size, *(() if progress.pruned else rows[0][13:]))
             for line in lines.splitlines():
                 body, _, result = line.partition("\t")
                 operation = _operation(body, result or None)
