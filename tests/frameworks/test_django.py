@@ -9,8 +9,7 @@ from tests.support.processes import free_port
 from tests.support.waiting import until
 
 APP = "tests.apps.project"
-# Only a cold process can do as if psycopg were not installed.
-DRIVERS = ["psycopg", pytest.param("psycopg2", marks=pytest.mark.cold), "sqlite3"]
+DRIVERS = ["psycopg", "psycopg2", "sqlite3"]
 EMBEDDED = "EMBEDDED = os.environ['TEST_EMBEDDED']"
 FAR = {"ENGINE": "django.db.backends.postgresql", "NAME": "shop", "HOST": "far.invalid"}
 LIST_RUNS = """
@@ -136,7 +135,6 @@ def test_a_slow_query_holds_up_no_async_handler_that_makes_none(project):
     assert slow.wait(60).state == "completed"
 
 
-@pytest.mark.cold
 def test_django_celery_beat_runs_the_coordinator(project):
     migrate(project)
     worker = project.worker()
@@ -217,7 +215,8 @@ def test_runs_kept_in_another_database_than_the_default(project, driver, postgre
     assert " passed" in project.python("pytest", "tests/apps/project/two_databases.py")
 
 
-@pytest.mark.parametrize("driver", DRIVERS[:2])
+# Only a cold process has never imported psycopg.
+@pytest.mark.parametrize("driver", ["psycopg", pytest.param("psycopg2", marks=pytest.mark.cold)])
 def test_tenants_and_careless_defaults(project):
     options = {"application_name": "shop", "connect_timeout": None}
     project.environment["TEST_SETTINGS"] = f"DATABASES['default']['OPTIONS'] = {options}"

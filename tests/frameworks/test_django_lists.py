@@ -3,16 +3,10 @@ import pytest
 from tests.frameworks.test_django import APP, DRIVERS
 
 
-@pytest.mark.parametrize("driver", DRIVERS)
-def test_many_runs_in_the_admin(make_project, driver):
-    passes(make_project, "many", driver)
-
-
-def test_an_outage_in_the_admin(make_project):
-    passes(make_project, "outage", "psycopg")
-
-
-def passes(make_project, tests, driver):
+@pytest.mark.parametrize(
+    ("tests", "driver"), [*(("many", each) for each in DRIVERS), ("outage", "psycopg")]
+)
+def test_many_runs_in_the_admin(make_project, tests, driver):
     database = "sqlite" if driver == "sqlite3" else "postgresql"
     project = make_project(APP, database, TEST_DRIVER=driver)
     options = ("-o", "addopts=", "--noconftest", "--ds", f"{APP}.with_admin")

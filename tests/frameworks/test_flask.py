@@ -25,7 +25,7 @@ def book(project):
     registry.current().database.close()
 
 
-@pytest.mark.cold
+@pytest.mark.parametrize("database", ["postgresql", pytest.param("sqlite", marks=pytest.mark.cold)])
 def test_start_joins_the_session(project, book):
     project.worker()
     book.start({"order_id": "lost"})

@@ -11,15 +11,14 @@ from tests.support.waiting import until
 @pytest.mark.parametrize(
     ("database", "broker", "pool"),
     [
-        ("postgresql", "redis", "prefork"),
-        ("postgresql", "rabbitmq", "threads"),
-        ("postgresql", "folder", "solo"),
+        pytest.param("postgresql", "redis", "prefork", marks=pytest.mark.cold),
+        pytest.param("postgresql", "rabbitmq", "threads", marks=pytest.mark.cold),
+        pytest.param("postgresql", "folder", "solo", marks=pytest.mark.cold),
         ("sqlite", "folder", "prefork"),
         ("sqlite", "redis", "threads"),
         ("sqlite", "rabbitmq", "solo"),
     ],
 )
-@pytest.mark.cold
 def test_orders_complete_and_unwind(make_cluster, database, broker, pool):
     cluster = make_cluster(database, broker)
     provider = cluster.provider

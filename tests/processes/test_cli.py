@@ -20,7 +20,6 @@ def fails(result, *words):
     )
 
 
-@pytest.mark.cold
 def test_start_reads_an_argument_a_file_or_stdin(cluster, tmp_path):
     order = json.dumps({"order_id": "from-file", "address": "Straße"}, ensure_ascii=False)
     (tmp_path / "order.json").write_text(order, encoding="utf-16")

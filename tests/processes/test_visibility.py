@@ -127,7 +127,6 @@ def test_steps_on_one_queue_share_a_message_unless_rate_limited(cluster):
     assert received.count("charge") == 0
 
 
-@pytest.mark.cold
 def test_flower_shows_the_coordinator_once_in_many_sweeps(cluster):
     worker = cluster.worker()
     flower = start_flower(cluster)

@@ -24,7 +24,7 @@ MODULES = """
     sqlalchemy.dialects.sqlite sagas.console.cli
     alembic.command alembic.config sqlalchemy.orm flask flask_sqlalchemy
     django.contrib.admin django.core.management django.db.migrations.executor django.test
-    pytest hypothesis
+    pytest
 """
 
 
@@ -107,6 +107,7 @@ def main():
     gc.disable()
     for name in MODULES.split():
         import_module(name)
+    sys.modules["sagas"].__doc__ += " PYTEST_DONT_REWRITE"  # or pytest warns that it is too late
     gc.freeze()  # or each fork's first collection would copy all of this memory
     gc.enable()
     try:
