@@ -11,6 +11,7 @@ from kombu.utils import json
 
 from sagas.core.errors import InvalidInput
 from sagas.core.run import RunState
+from sagas.definition.limits import MAX_DEPTH, check_shape
 
 MAX_BYTES = 16 * 1024  # each commit of the run writes them again
 
@@ -29,6 +30,13 @@ def capture(app: Celery, task: str, task_id: str, queue: str, given: dict[str, A
         given = {name: value for name, value in headers.items() if name not in celerys}
     if not given:
         return ""
+    try:
+        check_shape(given, MAX_BYTES, "a header")
+    except InvalidInput:  # whose message is for a value, and names another setting
+        raise InvalidInput(
+            f"the task headers must be JSON within the limit of {MAX_BYTES:,} bytes and "
+            f"{MAX_DEPTH} levels"
+        ) from None
     try:
         text: str = json.dumps(given)
     except (TypeError, ValueError):

@@ -162,7 +162,7 @@ class Limits:
         return bool(self._database.execute(self._pause, values))
 
     def resume(self, task: str) -> bool:
-        return bool(self._database.execute(self._resume, {"task_name": task}))
+        return bool(self._database.execute(self._resume, {"task_name": storable(task)}))
 
     def paused(self, execute: Execute | None = None) -> dict[str, Pause]:
         rows = (execute or self._database.execute)(self._paused, {})

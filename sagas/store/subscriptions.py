@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, delete, insert, select
 
 from sagas.core.plan import Subscription
 from sagas.store import records
-from sagas.store.database import Database, Execute
+from sagas.store.database import Database, Execute, storable
 from sagas.store.tables import subscriptions
 
 
@@ -49,7 +49,7 @@ class Subscriptions:
         self._remove = delete(subscriptions).where(of_flow, named).returning(row.name)
 
     def of(self, flow: str, execute: Execute | None = None) -> list[Registration]:
-        rows = (execute or self._database.execute)(self._of_flow, {"flow_name": flow})
+        rows = (execute or self._database.execute)(self._of_flow, {"flow_name": storable(flow)})
         return [_load(owner, body) for owner, body in rows]
 
     def revise(
@@ -67,5 +67,5 @@ class Subscriptions:
                 execute(insert(subscriptions).values(flow=flow, name=new.name, **values), {})
 
     def remove(self, flow: str, name: str, execute: Execute | None = None) -> bool:
-        values = {"flow_name": flow, "subscriber": name}
+        values = {"flow_name": storable(flow), "subscriber": storable(name)}
         return bool((execute or self._database.execute)(self._remove, values))

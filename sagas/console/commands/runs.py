@@ -20,9 +20,10 @@ from sagas.console.commands.shared import (
     wants_json,
 )
 from sagas.console.paging import Window
-from sagas.core.errors import NotFound
+from sagas.core.errors import InvalidInput, NotFound
 from sagas.core.run import DEFAULT_PRIORITY
 from sagas.core.state import State
+from sagas.definition.durations import seconds
 from sagas.store.queries import Filter
 
 _PAGE = click.IntRange(1)
@@ -52,6 +53,8 @@ def start(
     """Start a run and print its id. The input is JSON: an argument, a file or stdin."""
     service = open_service()
     service.saga(saga)
+    if timeout is not None:  # before the run exists
+        seconds("--timeout", timeout, error=InvalidInput)
     text = read_source(source, service.engine.settings.storage.max_bytes)
     run = service.start(saga, parsing.json_value(text, "the input"), priority, again)
     if not wants_json():

@@ -52,7 +52,7 @@ def register(engine: Engine) -> None:
     def serve(task: Task, request: Any) -> str:
         try:
             turn = Turn(engine, _processes[engine](), task, request)
-        except (TypeError, ValueError, AttributeError):
+        except (TypeError, ValueError, AttributeError, OverflowError):
             logger.warning("dropped a malformed message for %s", task.name)
             return "dropped"
         return turn.take()

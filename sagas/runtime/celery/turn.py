@@ -74,6 +74,8 @@ class Turn:
         if len(args) == len(Wakeup._fields):
             queue, wanted, timeout, spreads, hops = args
             self._wakeup = Wakeup(queue + "", wanted + "", float(timeout), bool(spreads), int(hops))
+            if not (0 <= self._wakeup.timeout < inf and self._wakeup.hops >= 0):
+                raise ValueError
         else:
             run_id, operation, number = args
             saga, lookup = keys.saga_of(task.name), keys.is_lookup(task.name)
