@@ -3,6 +3,7 @@
 from decimal import Decimal
 from itertools import count
 from typing import Any
+from unittest.mock import patch
 
 from pydantic import BaseModel
 from werkzeug.test import Client
@@ -24,6 +25,10 @@ class Receipt(BaseModel):
     ref: str
     amount: Decimal
     cents: int = 0
+
+
+def _raise_again():
+    raise
 
 
 class Shop:
@@ -62,7 +67,9 @@ class Shop:
 
     def receive(self, task, args):
         self.cluster.app.send_task(task, args, queue="celery")
-        self._worker.work()
+        # Or an error in reading the message would be only the task's result.
+        with patch("sagas.runtime.celery.internals.ExceptionInfo", _raise_again):
+            self._worker.work()
 
     def ask(self, path, **request):
         method = "POST" if "data" in request else "GET"

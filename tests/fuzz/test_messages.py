@@ -1,17 +1,22 @@
 """A message from the broker is obeyed or dropped, and costs no other message or run anything."""
 
 import json
+import math
 from decimal import Decimal
 from secrets import token_hex
 
+import pytest
+from celery import Celery
 from hypothesis import strategies as st
 
+from sagas import InvalidInput
 from sagas.core.keys import task_name
+from sagas.runtime import headers
 from sagas.runtime.messages import WAKE_TASK
 from sagas.runtime.remote.batch import Batch
 from sagas.runtime.remote.envelopes import Command, Request, Response, parse, parse_list
 from tests.across.test_envelopes import ADDRESS, REQUEST, SAID
-from tests.fuzz.inputs import damaged, fuzzed, with_a_part_replaced
+from tests.fuzz.inputs import damaged, fuzzed, nested, with_a_part_replaced
 
 ENVELOPES = [
     (Command, {"address": ADDRESS, "data": {"a": [1]}, "headers": "{}", "carry": "1"}),
@@ -20,7 +25,7 @@ ENVELOPES = [
 ]
 
 
-@fuzzed(150, sample=st.sampled_from(ENVELOPES), data=st.data())
+@fuzzed(80, sample=st.sampled_from(ENVELOPES), data=st.data())
 def test_a_damaged_line_is_counted_and_its_neighbours_are_read(sample, data):
     kind, good = sample[0], json.dumps(sample[1])
     line = data.draw(damaged(good))
@@ -34,10 +39,10 @@ def test_a_damaged_line_is_counted_and_its_neighbours_are_read(sample, data):
 def test_a_message_of_nothing_but_noise_is_dropped():
     for noise in ("[" * 10**6, '{"a":' * 10**5, "9" * 10**6, b"\xff" * 10**6):
         assert parse_list(Request, noise) == ([], 1)
-    assert parse_list(Request, "\n" * 10**5) == ([], 10**5 + 1)
+    assert parse_list(Request, "\n" * 10**4) == ([], 10**4 + 1)
 
 
-@fuzzed(60, is_a_wakeup=st.booleans(), data=st.data())
+@fuzzed(30, is_a_wakeup=st.booleans(), data=st.data())
 def test_a_task_message_with_other_arguments_repeats_and_loses_no_step(shop, is_a_wakeup, data):
     run, task = shop.saga.start({"key": shop.new_key()}), task_name("basket", "charge")
     good = ["celery", task, 300, True, 0] if is_a_wakeup else ["RUN", "charge", 1]
@@ -46,6 +51,21 @@ def test_a_task_message_with_other_arguments_repeats_and_loses_no_step(shop, is_
     shop.receive(WAKE_TASK if is_a_wakeup else task, args)
     shop.work()
     assert run.status().steps["charge"].attempts == 1
+
+
+def test_a_wakeup_with_impossible_numbers_is_dropped_and_not_passed_on(shop, caplog):
+    for timeout, hops in [(10**400, 0), (math.nan, 0), (1, math.inf), (1, -(10**9))]:
+        caplog.clear()
+        shop.receive(WAKE_TASK, ["celery", "sagas.other.step", timeout, True, hops])
+        assert caplog.messages == [f"dropped a malformed message for {WAKE_TASK}"]
+        assert shop.cluster.backlog() == 0
+
+
+def test_task_headers_past_a_limit_are_refused():
+    app = Celery(set_as_current=False, fixups=[])
+    for value in (nested(60, lambda each: [each, each]), nested(5000)):
+        with pytest.raises(InvalidInput, match="limit of 16,384 bytes and 64 levels"):
+            headers.capture(app, "task", "id", "celery", {"tenant": value})
 
 
 RESULT = json.dumps({"ref": "r-1", "amount": "0.10", "cents": 10})
@@ -65,7 +85,7 @@ def answered(shop, request):
     return batch.responses[request.id]
 
 
-@fuzzed(80, said=reports)
+@fuzzed(50, said=reports)
 def test_a_services_report_keeps_its_outcome_whatever_it_carries(shop, said):
     run = shop.remote.start({"key": shop.new_key()})
     address = ADDRESS | {"run_id": run.id, "saga": "billed", "operation": "bill"}

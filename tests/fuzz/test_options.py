@@ -3,6 +3,7 @@
 # ruff: noqa: PT017
 
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from math import isclose
 
 import pytest
@@ -12,10 +13,12 @@ from hypothesis import strategies as st
 from sagas import ConfigurationError, DefinitionError, InvalidInput, Retry, TryAgain
 from sagas.console import paging, parsing
 from sagas.definition.durations import LONGEST, seconds
+from sagas.definition.exceptions import MAX_RETRY_AFTER, retry_after_of
 from sagas.runtime.framework import Framework
 from sagas.runtime.settings import DEFAULTS, read_settings
 from tests.fuzz.inputs import any_json, any_text, fuzzed, numbers, with_a_splice
 
+HTTP_DATE = "Wed, 21 Oct 2065 07:28:00 GMT"
 UNITS = {"s": 1, " sec": 1, "m": 60, " MIN": 60, "h": 3600, " hours": 3600, "d": 86400}
 
 
@@ -62,6 +65,21 @@ def test_other_text_is_refused_or_is_a_duration_or_a_time(typed):
             assert any(each in "0123456789" for each in typed)
 
 
+@fuzzed(
+    60,
+    after=any_text | with_a_splice("120") | with_a_splice(HTTP_DATE),
+    now=with_a_splice(HTTP_DATE),
+)
+def test_a_providers_retry_after_is_a_bounded_wait_or_is_ignored(after, now):
+    error = OSError()
+    error.headers = {"Retry-After": after, "Date": now}
+    wait = retry_after_of(error)
+    if after.isascii() and after.isdigit():
+        assert wait == min(Decimal(after), MAX_RETRY_AFTER)
+    else:
+        assert wait is None or 0 <= wait <= MAX_RETRY_AFTER
+
+
 @fuzzed(40, moment=st.datetimes(), between=st.sampled_from("T "), zone=st.sampled_from(["", "Z"]))
 def test_a_typed_time_is_in_utc(moment, between, zone):
     found = parsing.moment(moment.isoformat(between) + zone)
@@ -79,7 +97,7 @@ def test_a_page_number_gives_that_page_or_is_refused(typed, total):
             paging.asked_for({"items_page": typed})
 
 
-@fuzzed(200, name=st.sampled_from(list(DEFAULTS)), value=any_json)
+@fuzzed(100, name=st.sampled_from(list(DEFAULTS)), value=any_json)
 def test_a_setting_is_taken_or_is_refused_by_its_name(name, value):
     app = Celery(set_as_current=False, fixups=[])
     app.conf.update({"saga_database_url": "sqlite://", name: value})

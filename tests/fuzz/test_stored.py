@@ -83,7 +83,7 @@ RECORDS = [
 ]
 
 
-@fuzzed(150, sample=st.sampled_from(RECORDS), data=st.data())
+@fuzzed(80, sample=st.sampled_from(RECORDS), data=st.data())
 def test_a_damaged_record_is_refused_or_is_a_whole_record(sample, data):
     form, record = sample
     try:

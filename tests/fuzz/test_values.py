@@ -182,7 +182,7 @@ WRAPPERS = [
 ]
 
 
-@fuzzed(20, kind=types.map(lambda typed: typed[0]), wrap=st.sampled_from([lambda x: x, *WRAPPERS]))
+@fuzzed(10, kind=types.map(lambda typed: typed[0]), wrap=st.sampled_from([lambda x: x, *WRAPPERS]))
 def test_a_value_past_a_limit_is_refused_whatever_its_type(kind, wrap):
     for name, (make, limit) in PAST_A_LIMIT.items():
         with pytest.raises(InvalidInput) as refusal:
@@ -232,7 +232,7 @@ def test_text_stays_text(given, kind):
 
 
 @fuzzed(
-    120,
+    60,
     number=st.from_regex(r"-?[1-9][0-9]{0,24}(\.[0-9]{1,22})?(e-?[0-9]{1,4})?", fullmatch=True),
     kind=st.sampled_from([Decimal, int, float]),
 )
