@@ -35,7 +35,7 @@ FLOORS_SLICE := $(SLICE) \
 	tests/processes/test_brokers.py::test_runs_outlive_a_broken_broker[redis-restart] \
 	tests/upgrade/test_upgrade.py::test_old_runs_read_as_they_did_and_keep_their_keys
 
-.PHONY: demo test test-quick test-floors test-newest lint docs bench simulate chaos .env
+.PHONY: demo test test-quick test-floors test-newest lint docs bench simulate fuzz chaos .env
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
@@ -61,6 +61,11 @@ bench: .venv/installed-dev .venv/peers/installed
 
 simulate: .venv/installed-dev
 	$(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED),--schedules $(or $(SCHEDULES),1000000))
+
+fuzz: .venv/installed-dev
+	@seed=$(or $(SEED),$$($(BIN)/python -c 'import secrets; print(secrets.randbits(32))')); \
+		echo "To replay: make fuzz SEED=$$seed SCALE=$(or $(SCALE),20)"; \
+		FUZZ_SEED=$$seed FUZZ_SCALE=$(or $(SCALE),20) $(BIN)/pytest --timeout 0 tests/fuzz
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos --orders $(or $(ORDERS),10000) --broker $(or $(BROKER),redis)
