@@ -54,7 +54,7 @@ class Poller:
         self._broadcaster: Broker | None = None
         self._subscribed, self._duties_at, self._checks_at = False, 0.0, 0.0
         self._said: set[str] = set()
-        self._pause = 0.0
+        self._pause, self._started_at = 0.0, monotonic()
 
     def subscribe(self) -> None:
         if not self._subscribed:
@@ -179,6 +179,9 @@ class Poller:
 
     def _log_stalls(self) -> None:
         found = stalls.find(self._engine, self._engine.database.execute)
+        if monotonic() - self._started_at < stalls.BUSY_LEASES * self._engine.settings.lease:
+            # This worker has had no time yet to take the work that was waiting for it.
+            found = [each for each in found if each.cause != "not_taken"]
         current = {(each.queue, each.task, each.cause): each for each in found}
         for key in current.keys() - self._stalls:
             logger.warning("%s", current[key])

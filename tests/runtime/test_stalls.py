@@ -4,6 +4,7 @@ import pytest
 
 from sagas.console.admin_service import AdminService
 from sagas.console.metrics import exposition
+from sagas.runtime.stalls import BUSY_LEASES
 from tests.operators.conftest import TOKENS, Dashboard
 from tests.support.provider import Gate
 from tests.support.waiting import until
@@ -36,6 +37,14 @@ def test_each_interface_names_the_queue_the_handler_and_the_cause(
     cluster.worker()
     assert run.wait(60).state == "completed"
     assert site("/health").status == 200
+
+
+def test_a_worker_that_has_just_started_is_not_blamed_for_old_work(cluster):
+    run, old = cluster.start("apart"), BUSY_LEASES * cluster.config["saga_lease"]
+    until(lambda: any(each.seconds > old for each in run.status().stalled))
+    worker = cluster.worker()
+    assert run.wait(60).state == "completed"
+    assert "take no work" not in worker.output
 
 
 def test_a_backlog_a_limit_and_a_pause_are_no_stall(cluster, provider):
