@@ -140,7 +140,7 @@ def test_wake_does_not_shorten_settle(sandbox):
     sandbox.inject("act", "error_before")
     run = saga.start(JOB)
     sandbox.advance(10)
-    with pytest.raises(Refused, match="no delay"):
+    with pytest.raises(Refused, match="not waiting for a delay"):
         run.wake()
 
 
