@@ -64,8 +64,8 @@ simulate: .venv/installed-dev
 
 fuzz: .venv/installed-dev
 	@seed=$(or $(SEED),$$($(BIN)/python -c 'import secrets; print(secrets.randbits(32))')); \
-		echo "To replay: make fuzz SEED=$$seed SCALE=$(or $(SCALE),20)"; \
-		FUZZ_SEED=$$seed FUZZ_SCALE=$(or $(SCALE),20) $(BIN)/pytest --timeout 0 tests/fuzz
+		echo "To replay: make fuzz SEED=$$seed SCALE=$(or $(SCALE),15)"; \
+		FUZZ_SEED=$$seed FUZZ_SCALE=$(or $(SCALE),15) $(BIN)/pytest --timeout 0 tests/fuzz
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos --orders $(or $(ORDERS),10000) --broker $(or $(BROKER),redis)

@@ -151,7 +151,7 @@ def _opened(value: Any, label: str, lazy: type) -> tuple[int, Iterable[object]]:
         return len(value), value if isinstance(value, Iterable) else ()
     except OverflowError:  # a range
         return sys.maxsize, ()
-    except TypeError:
+    except Exception:  # it has no length, or will not tell it
         return 0, ()
 
 

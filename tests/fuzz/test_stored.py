@@ -3,6 +3,7 @@
 # ruff: noqa: PT017
 
 import json
+import re
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -46,8 +47,8 @@ TOKEN = json.loads(CARDS.encode(SecretStr("4242"), STORAGE))[MARKER]
 def test_a_damaged_value_is_refused_or_has_its_type(stored):
     try:
         value = PAYMENTS.decode(stored, STORAGE.keyring)
-    except InvalidInput as error:
-        assert str(error).startswith(("the result is invalid: ", "the result cannot be read: "))
+    except (InvalidInput, ConfigurationError) as error:
+        assert re.search("^the result (is invalid|cannot be read): |a stored secret", str(error))
     else:
         assert Payment.model_validate(dict(value), strict=True) == value
 

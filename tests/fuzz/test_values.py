@@ -22,7 +22,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from cryptography.fernet import Fernet
 from hypothesis import strategies as st
-from pydantic import BaseModel, BeforeValidator, Json, SecretBytes, SecretStr
+from pydantic import BaseModel, BeforeValidator, Json, SecretBytes, SecretStr, TypeAdapter
 
 from sagas import InvalidInput, Rejected, Saga
 from sagas.console.parsing import json_value
@@ -69,7 +69,7 @@ def read_back(kind, value, as_json=False):
     codec = codec_of(kind)
     stored = codec.encode(codec.validate(value, STORAGE, as_json), STORAGE)
     assert stored.isascii()
-    assert stored.isprintable() or "\x7f" in stored
+    assert not re.search("[\0\n\t]", stored)  # which PostgreSQL or our own lines cannot hold
     return codec.decode(stored, STORAGE.keyring)
 
 
@@ -140,8 +140,9 @@ types = either | either.flatmap(_containers) | either.flatmap(_containers).flatm
 @fuzzed(120, typed=types, data=st.data())
 def test_a_value_of_any_type_reads_back_equal(typed, data):
     kind, value = typed[0], data.draw(typed[1])
+    validated = TypeAdapter(kind).validate_python(value)  # a union may take it as another member
     try:
-        assert reads_back(read_back(kind, value), value, exactly=True)
+        assert reads_back(read_back(kind, value), validated, exactly=True)
     except InvalidInput as error:
         assert TOO_LARGE in str(error)
         assert len(repr(value)) > STORAGE.max_bytes
