@@ -62,7 +62,11 @@ class Endless:
         return count()
 
 
-codec_of = cache(lambda kind: Codec(kind, "it"))
+_codecs = cache(lambda kind, _: Codec(kind, "it"))
+
+
+def codec_of(kind):
+    return _codecs(kind, repr(kind))  # unions in another order are equal, but validate otherwise
 
 
 def read_back(kind, value, as_json=False):
