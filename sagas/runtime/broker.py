@@ -16,11 +16,12 @@ from typing import Any, TypeVar
 from celery import Celery
 from celery.events import Event, get_exchange
 from celery.utils.time import utcoffset
-from kombu import Connection, Exchange, Producer
+from kombu import Exchange, Producer
 from kombu.serialization import prepare_accept_content
 
 from sagas.core.errors import ConfigurationError
 from sagas.core.events import Work
+from sagas.runtime.broker_connections import connect, hang_up, is_left_behind
 from sagas.runtime.logs import logger
 from sagas.runtime.messages import QUEUE, SENT_AT, TaskMessage, Wakeup, message_for
 from sagas.runtime.threads import Background
@@ -28,7 +29,6 @@ from sagas.runtime.threads import Background
 T = TypeVar("T")
 
 PATIENCE = 1.0  # the longest that a caller waits
-SOCKET_TIMEOUT = 5
 CHUNK = 100
 # Above the timeout, so that an attempt can finish late and say so before its process is ended.
 SOFT_LIMIT_MARGIN = 5
@@ -255,6 +255,8 @@ class Broker:
                 connection = connect(self._app, confirm_publish=self._confirms)
                 self._producer = Producer(connection.default_channel, auto_declare=False)
                 self._declared.clear()
+            elif is_left_behind(self._app, self._producer.connection):
+                raise BrokerUnavailable
             return job(self._producer)
         except Exception:
             broken, self._producer = self._producer, None
@@ -262,7 +264,7 @@ class Broker:
                 hang_up(broken.connection)
             if not reused:
                 raise
-        return self._attempt(job)  # the connection was from before a restart
+        return self._attempt(job)  # the connection was from before a restart or a failover
 
 
 def serializer_of(app: Celery) -> str:
@@ -272,21 +274,3 @@ def serializer_of(app: Celery) -> str:
         if accepted is None or prepare_accept_content([name]) <= accepted:
             return str(name)
     raise ConfigurationError("accept_content must include json or the task_serializer")
-
-
-def connect(app: Celery, **more: Any) -> Connection:
-    """To the first of its hosts that answers. It fails, and does not hang, when none does."""
-    timeouts = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
-    options = {**dict.fromkeys(timeouts, SOCKET_TIMEOUT), "max_retries": 0}
-    options |= {name: value for name, value in more.items() if value}
-    connection = app.connection_for_write(transport_options=options)
-    for _ in connection.alt[1:] if connection.transport.driver_name != "sentinel" else ():
-        with suppress(Exception):
-            return connection.ensure_connection(max_retries=0)
-        connection.maybe_switch_next()
-    return connection
-
-
-def hang_up(connection: Connection) -> None:
-    with suppress(Exception):
-        connection.collect(socket_timeout=PATIENCE)

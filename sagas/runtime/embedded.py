@@ -11,11 +11,11 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from celery import Celery
-from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
 
 from sagas.core.errors import ConfigurationError
 from sagas.runtime import folder
+from sagas.store.hosts import parse_url
 
 # With no host in their URL, these mean the provider's servers rather than this machine.
 _HOSTED_BROKERS = ("sqs", "slmq", "gcpubsub", "azureservicebus", "azurestoragequeues")
@@ -58,7 +58,7 @@ def _broker_host(url: str) -> str:
 def _database_hosts(url: str, arguments: Mapping[str, Any]) -> list[str]:
     """As libpq finds them."""
     try:
-        parts = make_url(url)
+        parts = parse_url(url)
     except (ArgumentError, ValueError):
         return []  # `Database` says what is wrong with it
     given = {**({"host": parts.host} if parts.host else {}), **parts.query, **arguments}

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from threading import RLock
 from typing import Any, TypeVar
+from urllib.parse import unquote
 from weakref import WeakSet
 
 from sqlalchemy import (
@@ -18,7 +19,6 @@ from sqlalchemy import (
     create_engine,
     event,
     exc,
-    make_url,
     text,
 )
 
@@ -35,6 +35,7 @@ from sagas.store.failures import (
     keep_deadlines,
     start_deadline,
 )
+from sagas.store.hosts import PrimaryFinder, parse_url
 from sagas.store.prepared import Prepared, prepare_nothing
 from sagas.store.records import encode
 
@@ -92,7 +93,7 @@ class Database:
     ) -> None:
         connecting, self.lease = connecting or Connecting(), lease
         try:
-            self.url = make_url(url)
+            self.url = parse_url(url)
         except (exc.ArgumentError, ValueError):
             raise ConfigurationError("saga_database_url is not a database URL") from None
         self.dialect: Dialect
@@ -121,13 +122,14 @@ class Database:
         )
         self._engines = (self._statements, self._heartbeats, self._transactions)
         is_psycopg = self.url.get_driver_name() == "psycopg"
-        patience = max(STATEMENT_SECONDS, lease / 2)
+        patience, finder = max(STATEMENT_SECONDS, lease / 2), PrimaryFinder()
         for engine in self._engines:
             keep_synced(engine, at="connect")
             classify_errors(engine)
             if is_psycopg:
                 event.listen(engine, "connect", prepare_nothing, insert=True)
             if self.dialect.chains_writes:
+                finder.serve(engine)
                 keep_deadlines(
                     engine, max(1, lease / 4) if engine is self._heartbeats else patience
                 )
@@ -148,7 +150,8 @@ class Database:
         return self.dialect.schema_of(self.execute, "sagas_runs")
 
     def __str__(self) -> str:
-        return self.url.set(drivername=self.dialect.name, query={}).render_as_string()
+        place = {name: self.url.query[name] for name in ("host", "port") if name in self.url.query}
+        return unquote(self.url.set(drivername=self.dialect.name, query=place).render_as_string())
 
     def run(self, work: Callable[[Connection], T]) -> T:
         """Each statement commits by itself. `work` must bear being repeated."""

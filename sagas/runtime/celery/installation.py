@@ -8,7 +8,9 @@ from celery.utils.text import str_to_list
 
 from sagas.core.errors import ConfigurationError
 from sagas.runtime import coordinator, folder, registry
+from sagas.runtime.broker_connections import notice_silence
 from sagas.runtime.celery import internals, service, tasks
+from sagas.runtime.celery.failover import FailoverBootstep
 from sagas.runtime.engine import Engine
 from sagas.runtime.logs import fatal
 from sagas.runtime.relay import Relay
@@ -95,7 +97,8 @@ def _join_worker(sender: Any, **_: Any) -> None:
     if engine or service.served:
         with fatal():
             _refuse_async_under_gevent(sender, engine)
-        sender.app.steps["consumer"].add(internals.Workarounds)
+        notice_silence(sender.app)
+        sender.app.steps["consumer"].update([internals.Workarounds, FailoverBootstep])
 
 
 def _refuse_async_under_gevent(worker: Any, engine: Engine | None) -> None:
@@ -119,6 +122,7 @@ def _schedule_coordinator(sender: Any, **_: Any) -> None:
     if engine := _engine_of(sender.app):
         with fatal():
             interval = engine.settings.sweep_interval
+        notice_silence(sender.app)
         if any("django_celery_beat" in each.__module__ for each in type(sender.scheduler).__mro__):
             interval = max(1, round(interval))  # it stores whole seconds
         entry = {"task": coordinator.TASK, "schedule": interval}

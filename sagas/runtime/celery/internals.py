@@ -12,6 +12,7 @@ from types import coroutine
 from typing import Any
 
 import celery
+from amqp import ResourceLocked
 from billiard.einfo import ExceptionInfo
 from celery import Celery, Task, _state, bootsteps, signals
 from celery.app import trace
@@ -21,6 +22,7 @@ from celery.concurrency import get_implementation
 from sagas.runtime.logs import logger
 from sagas.runtime.messages import SENT_AT
 
+CONTROL_RETRY = 5  # seconds
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 _STAMP = "sagas_host"
 _EAGER = {"is_eager": True, "ignore_result": True, "delivery_info": {"is_eager": True}}
@@ -112,6 +114,28 @@ def sends_task_events(consumer: Any) -> bool:
     return bool(events and events.enabled and "task" in (events.groups or ["task"]))
 
 
+def before_connecting(consumer: Any, prepare: Callable[[Any], None]) -> None:
+    """`prepare` gets each of the consumer's connections before Celery opens it."""
+    ensure_connected = consumer.ensure_connected
+
+    def prepare_and_connect(connection: Any) -> Any:
+        prepare(connection)
+        return ensure_connected(connection)
+
+    consumer.ensure_connected = prepare_and_connect
+
+
+def reconnect(consumer: Any, reason: str) -> None:
+    """From the consumer's timer. Its loop ends as if the connection had broken."""
+
+    def fail(**_: Any) -> None:
+        raise ConnectionAbortedError(reason)
+
+    if consumer.hub:
+        fail()
+    consumer.connection.drain_events = fail  # here the timer runs outside that loop
+
+
 def wrap_body(task: Task, wrap: Callable[[Any], Any]) -> None:
     """Wraps what the worker calls for this one task."""
     if trace.task_has_custom(task, "__call__"):  # each task has a class of its own
@@ -194,6 +218,7 @@ class Workarounds(bootsteps.StartStopStep):  # type: ignore[misc]
     """Keeps a worker alive through things that end it in Celery and kombu as they stand."""
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
+    _has_started = False
 
     def __init__(self, consumer: Any, **options: Any) -> None:
         super().__init__(consumer, **options)
@@ -202,10 +227,14 @@ class Workarounds(bootsteps.StartStopStep):  # type: ignore[misc]
         self._on_redis = consumer.conninfo.transport.driver_type == "redis"
         if self._on_redis and celery.version_info[:2] == (5, 7):
             _survive_redis_restart(consumer)
+        _restore_prefetch_from_the_loop(consumer)
 
     def start(self, consumer: Any) -> None:
         if self._on_redis:
             _drop_malformed_envelopes(consumer.task_consumer.channel)
+        if not self._has_started:
+            self._has_started = True
+            _outwait_own_control_queue(consumer)
 
 
 def _survive_redis_restart(consumer: Any) -> None:
@@ -226,6 +255,33 @@ def _survive_redis_restart(consumer: Any) -> None:
         handle(error)
 
     consumer.on_connection_error_after_connected = on_connection_error
+
+
+def _restore_prefetch_from_the_loop(consumer: Any) -> None:
+    """After a reconnect, a pool's thread would read RabbitMQ's reply, and garble the connection."""
+    restore = consumer._restore_prefetch_count_after_connection_restart
+    consumer._restore_prefetch_count_after_connection_restart = partial(consumer.call_soon, restore)
+
+
+def _outwait_own_control_queue(consumer: Any) -> None:
+    """RabbitMQ keeps it for a lost connection until its heartbeats lapse, which ends the worker."""
+    from celery.worker.consumer.control import Control
+
+    def start(control: Any, connection: Any) -> None:
+        if connection is not consumer.connection:
+            return
+        try:
+            control.box.start(consumer)
+        except ResourceLocked:
+            if not consumer.restart_count:  # then another worker has this one's name
+                raise
+            logger.info("remote control waits for the broker to drop this worker's old connection")
+            control.box.stop(consumer)
+            consumer.timer.call_after(CONTROL_RETRY, start, (control, connection))
+
+    for step in consumer.steps:
+        if isinstance(step, Control):
+            step.start = lambda _, control=step: start(control, consumer.connection)
 
 
 def _drop_malformed_tasks(consumer: Any) -> None:

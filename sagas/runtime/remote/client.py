@@ -12,7 +12,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu import Consumer, Producer, Queue
 
 from sagas.core.errors import SagaError
-from sagas.runtime.broker import connect, hang_up
+from sagas.runtime.broker_connections import connect, hang_up, is_left_behind
 from sagas.runtime.remote.envelopes import (
     MAX_LIST,
     RESPONSES,
@@ -93,6 +93,8 @@ class RpcClient:
             hang_up(connection)
 
     def _send(self, saga: str, bodies: Mapping[str, Body], room: int) -> None:
+        if self._connection and is_left_behind(self._app, self._connection):
+            self.close()
         if self._connection is None:
             self._connection = connect(self._app)
             self._name = RESPONSES + token_hex(8)

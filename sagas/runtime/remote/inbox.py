@@ -9,7 +9,7 @@ from typing import Any
 from kombu import Connection, Consumer, Producer, Queue
 
 from sagas.core.cached import cached_property
-from sagas.runtime.broker import connect, hang_up
+from sagas.runtime.broker_connections import connect, hang_up, is_left_behind
 from sagas.runtime.engine import Engine, TaskInfo
 from sagas.runtime.logs import logger
 from sagas.runtime.remote import envelopes
@@ -98,7 +98,7 @@ class Inbox:
             return len(heard) < MAX_MESSAGES and sum(len(e) for _, e in heard) < MAX_REQUESTS
 
         with Consumer(connection, self.queues, on_message=hear, prefetch_count=MAX_MESSAGES):
-            while not self._stopped.is_set():
+            while not (self._stopped.is_set() or is_left_behind(self._engine.app, connection)):
                 with suppress(TimeoutError):
                     began = monotonic()
                     if not heard:
