@@ -68,7 +68,8 @@ fuzz: .venv/installed-dev
 		FUZZ_SEED=$$seed FUZZ_SCALE=$(or $(SCALE),15) $(BIN)/pytest --timeout 0 tests/fuzz
 
 chaos: .venv/installed-dev
-	$(BIN)/python -m tests.chaos --orders $(or $(ORDERS),10000) --broker $(or $(BROKER),redis)
+	$(BIN)/python -m tests.chaos --mode $(or $(MODE),machine) --broker $(or $(BROKER),redis) \
+		--passes $(or $(PASSES),5) --seed $(or $(SEED),1)
 
 lint: .venv/installed-dev docs
 	$(BIN)/ruff check

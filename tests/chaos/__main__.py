@@ -1,165 +1,121 @@
+import shutil
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, closing, redirect_stdout, suppress
-from functools import partial
-from io import StringIO
-from itertools import cycle
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from random import Random
-from tempfile import TemporaryDirectory
-from threading import Event, Thread
+from threading import Thread
 
 import click
+from celery import Celery
 
-from sagas.store.failures import UNAVAILABLE
-from tests.across.conftest import Services
-from tests.apps.orders import order_saga
-from tests.chaos import LONGEST_FREEZE
-from tests.chaos.audit import audit
-from tests.support import servers
-from tests.support.cluster import QUEUES
+from tests.chaos import report, rpc
+from tests.chaos.customers import Customers
+from tests.chaos.deployment import ROLES, WORKERS, Deployment, first_release
+from tests.chaos.faults import ClusterFaults, MachineFaults
+from tests.chaos.network import Loopback, Network, Unsupported
+from tests.chaos.provider import Provider
+from tests.chaos.servers import BROKERS
+from tests.support.waiting import until
 
-STYLES = ("local", "remote", "checkout")
-IN_FLIGHT = 300
-UNFINISHED = "SELECT count(*) FROM sagas_runs WHERE state IN ('started', 'pending', 'compensating')"
-SUBSCRIBERS = "inventory payments shipping orders"
-
-
-class Chaos:
-    def __init__(self, cluster, postgres, random):
-        self.cluster, self.postgres, self.random = cluster, postgres, random
-        self.done, self.calm = Counter(), Event()
-        worker = partial(cluster.worker, TEST_SUBSCRIBERS=SUBSCRIBERS)
-        self.roles = [
-            partial(worker, concurrency=3),
-            partial(worker, pool="threads", concurrency=6),
-            partial(cluster.service, "services", concurrency=8),
-            partial(cluster.service, "services", pool="prefork", concurrency=2),
-            cluster.beat,
-        ]
-        self.processes = [role() for role in self.roles]
-
-    def rage(self):
-        harms = (
-            [self.kill] * 3
-            + [self.freeze] * 2
-            + [self.flush_broker, self.restart_broker, self.crash_postgres]
-        )
-        while not self.calm.is_set():
-            for harm in self.random.sample(harms, len(harms)):
-                if self.calm.wait(self.random.uniform(0.5, 3)):
-                    return
-                harm()
-                self.done[harm.__name__] += 1
-
-    def kill(self):
-        index = self.random.randrange(len(self.roles))
-        self.processes[index].kill()
-        self.processes[index] = self.roles[index]()
-
-    def freeze(self):
-        process = self.random.choice(self.processes)
-        process.send(signal.SIGSTOP)
-        time.sleep(self.random.uniform(1, LONGEST_FREEZE))
-        process.send(signal.SIGCONT)
-
-    def flush_broker(self):
-        self.cluster.broker.flush([*QUEUES, "mail", "services", "sagas.inbox.remote"])
-
-    def restart_broker(self):
-        self.cluster.broker.stop()
-        self.cluster.broker.start()
-
-    def crash_postgres(self):
-        self.postgres.stop()
-        self.postgres.start()
-
-
-def make_provider_flaky(provider, random):
-    for call in ("reserve", "charge", "ship", "confirm", "refund", "release"):
-        fates = (
-            ["ok"] * 94
-            + ["lose_reply"] * 2
-            + ["drop", "busy"]
-            + ["reject"] * 5 * (call in ("charge", "ship"))
-        )
-        provider.script(call, "*", *random.choices(fates, k=100_000))
-
-
-def unfinished(cluster):
-    with suppress(*UNAVAILABLE):
-        return cluster.sql(UNFINISHED)[0][0]
-    return IN_FLIGHT
-
-
-def one_by_one(saga, keys):
-    for key in keys:
-        saga.start({"order_id": key})
-
-
-def in_batches(saga, keys):
-    saga.start_many({"order_id": key} for key in keys)
-
-
-def feed(cluster, orders, give_up):
-    """A start that fails is repeated, as a client would. Returns once every run is at rest."""
-    waiting, ways = list(orders.items()), cycle([one_by_one, in_batches])
-    while time.monotonic() < give_up:
-        room = IN_FLIGHT - unfinished(cluster)
-        if not waiting and room == IN_FLIGHT:
-            return
-        with suppress(*UNAVAILABLE):
-            start = next(ways)
-            for saga in STYLES if room > 0 else ():
-                start(cluster.sagas[saga], [key for key, each in waiting[:room] if each == saga])
-            del waiting[: max(0, room)]
-        time.sleep(0.2)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
+BEFORE_THE_UPGRADE = 80  # orders
 
 
 @click.command()
-@click.option("--orders", "count", default=10_000)
-@click.option("--broker", type=click.Choice(["redis", "rabbitmq"]), default="redis")
+@click.option("--mode", type=click.Choice(["machine", "cluster"]), default="machine")
+@click.option("--broker", type=click.Choice(list(BROKERS)), default="redis")
+@click.option("--passes", default=5, help="How often to go through the list of faults.")
+@click.option("--rate", default=20, help="The most orders in a second.")
+@click.option("--orders", "most", default=100_000, help="The most orders in all.")
 @click.option("--seed", default=1)
-def main(count, broker, seed):
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    orders, began = {f"o-{n}": STYLES[n % 3] for n in range(count)}, time.monotonic()
+@click.option("--drain", default=180, help="Seconds for the runs to end after the last fault.")
+@click.option("--only", multiple=True, help="Make a pass of only these faults, with no upgrade.")
+@click.option("--keep", is_flag=True, help="Keep the logs even if all is well.")
+def main(mode, broker, passes, rate, most, seed, drain, only, keep):
+    for number in STOPS:
+        signal.signal(number, stop)
+    signal.alarm(900 + 300 * passes + 2 * drain)
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory()))
-        postgres = stack.enter_context(servers.Postgres())
-        running = stack.enter_context(
-            {"redis": servers.Redis, "rabbitmq": servers.RabbitMQ}[broker]()
+        network = cluster_network(stack) if mode == "cluster" else Loopback()
+        folder, began = Path(tempfile.mkdtemp(prefix="sagas-chaos-")), time.time()
+        print(f"{mode} on {broker}, seed {seed}, from {time.strftime('%X')}; logs in {folder}")
+        deployment = stack.enter_context(Deployment(folder, network))
+        deployment.start_servers(broker)
+        customers = stack.enter_context(closing(Customers(deployment, Random(seed))))
+        provider = Provider(customers.orders, seed, customers.send_webhook)
+        server = stack.enter_context(rpc.Server((network.host("driver").address, 0), provider))
+        Thread(target=server.serve_forever, daemon=True).start()
+        deployment.provider = server.server_address
+        stack.callback(ignore_stops)  # the first to run, so that nothing cuts the others short
+
+        faults = (ClusterFaults if mode == "cluster" else MachineFaults)(deployment, Random(seed))
+        schedule = list(only) * passes or faults.schedule(passes)
+        if old_release := mode == "cluster" and not only and first_release(folder / "0.1.0"):
+            deployment.release = old_release
+        deployment.cli("migrate")
+        deployment.start(
+            *(("prefork", "threads", "service1", "beat", "web") if old_release else ROLES)
         )
-        stack.enter_context(redirect_stdout(StringIO()))
-        cluster = stack.enter_context(
-            closing(Services(folder, postgres.create_database(), running))
-        )
-        cluster.module = "tests.chaos.app"
-        cluster.sagas["local"] = order_saga("local", queues=True, reconciled=True)
-        make_provider_flaky(cluster.provider, Random(seed))
-        chaos = Chaos(cluster, postgres, Random(seed))
-        raging = Thread(target=chaos.rage)
-        raging.start()
-        try:
-            feed(cluster, orders, give_up=began + 60 + count / 8)
-        finally:
-            chaos.calm.set()
-            raging.join()
-        states, findings = audit(cluster, orders)
-        wrong = [order for found in findings.values() for order in found[:3]]
-        evidence = [cluster.cli("show", order).stdout for order in wrong]
-        evidence += map(str, cluster.sql("SELECT * FROM sagas_work LIMIT 10") if wrong else ())
-        findings["processes that ended by themselves"] = [
-            each.log.name for each in chaos.processes if not each.alive
-        ]
-    print(f"{count:,} orders on {broker} in {time.monotonic() - began:.0f} s")
-    for name, number in (*chaos.done.items(), *sorted(states.items())):
-        print(f"{number:>7,}  {name.replace('_', ' ')}")
-    for name, found in findings.items():
-        print(f"{len(found):>7,}  {name}  {' '.join(found[:10])}")
-    if any(findings.values()):
-        sys.exit("\n".join(evidence) or 1)
+        customers.begin(rate, most)
+        if old_release:
+            until(lambda: len(customers.orders) >= min(most, BEFORE_THE_UPGRADE))
+            schedule.insert(0, "upgrade")
+        gaps = Random(seed)
+        for fault in schedule:
+            time.sleep(gaps.uniform(0.5, 3))
+            print(f"{time.time() - began:7.1f}  {fault.replace('_', ' ')}", end="", flush=True)
+            print(f": {detail}" if (detail := getattr(faults, fault)()) else "", flush=True)
+        time.sleep(2)  # so that the last fault has orders after it too
+        customers.stop_ordering()
+        with suppress(AssertionError):  # the report names what is left
+            until(lambda: customers.are_served and deployment.unfinished() == 0, drain)
+        broken = broken_processes(deployment, provider, drain)
+        found = report.read(deployment, list(customers.orders.values()), provider)
+        found.broken = broken
+    counts = ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in Counter(schedule).items())
+    print(f"\nIn {time.time() - began:.0f} s: {counts}", *found.lines(began), sep="\n")
+    (folder / "histories.log").write_text("\n".join(found.histories(began)))
+    if found.has_failed:
+        sys.exit((folder / "histories.log").read_text() or 1)
+    if not keep:
+        shutil.rmtree(folder)
+
+
+def cluster_network(stack):
+    """The driver moves into a namespace too, before it has any thread or socket."""
+    try:
+        network = stack.enter_context(Network())
+    except Unsupported as reason:
+        print(f"Skipped, since this needs network namespaces and root's rights: {reason}")
+        sys.exit()
+    stack.enter_context(network.host("driver").entered())
+    return network
+
+
+def broken_processes(deployment, provider, seconds):
+    """The others would do a broken worker's share, so each must take a task from its own queue."""
+    ended = {role for role, process in deployment.processes.items() if not process.alive}
+    give_up = time.monotonic() + seconds
+    with Celery(broker=deployment.broker.url, set_as_current=False) as app:
+        while (deaf := WORKERS.keys() - ended - provider.checked_in) and time.monotonic() < give_up:
+            for name in deaf:
+                app.send_task("chaos.check_in", [name], queue=name)
+            time.sleep(0.5)
+    return dict.fromkeys(ended, "it ended by itself") | dict.fromkeys(deaf, "it takes no tasks")
+
+
+def stop(number, _):
+    ignore_stops()
+    sys.exit(f"\nStopped by {signal.Signals(number).name}")
+
+
+def ignore_stops():
+    for number in STOPS:
+        signal.signal(number, lambda *_: None)
 
 
 main()
