@@ -184,7 +184,7 @@ def _admit(
         log_damage(run_id, error)
 
     ids = {each.run_id for each in messages}
-    changed = {run_id: known[run_id] for run_id in ids & known.keys()}
+    changed = {run_id: known[run_id] for run_id in known if run_id in ids}
     changed |= store.reads.load(ids - changed.keys(), on_damage=on_damage)
     tenures = store.locks.grant({n for each in changed.values() for n in each.run.progress.locks})
     holders = {

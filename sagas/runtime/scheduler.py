@@ -184,7 +184,7 @@ class Scheduler:
 
     def _list_together(self, queues: list[str]) -> list[list[Lane]]:
         found = {}
-        for queue in set(queues):
+        for queue in dict.fromkeys(queues):
             listed_at = self._timer()
             found[queue] = self._engine.store.work.lanes(queue)
             for lane in found[queue][:1]:
