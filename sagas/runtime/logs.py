@@ -8,7 +8,7 @@ from traceback import walk_tb
 from sagas.core.errors import SagaError
 from sagas.core.events import Effects
 from sagas.core.run import RunState
-from sagas.store.failures import describe_error
+from sagas.store.failures import UNAVAILABLE, describe_error
 
 logger = logging.getLogger("sagas")
 
@@ -48,7 +48,10 @@ def log_error(what: str, error: BaseException) -> None:
 
 
 def log_damage(run_id: str, error: BaseException) -> None:
-    log_error(f"run={run_id} cannot be read or changed", error)
+    if isinstance(error, UNAVAILABLE):  # nothing is wrong with the run, so nobody need be paged
+        logger.warning("run=%s waits for the database (%s)", run_id, describe_error(error))
+    else:
+        log_error(f"run={run_id} cannot be read or changed", error)
 
 
 @contextmanager
