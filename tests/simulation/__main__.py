@@ -1,56 +1,89 @@
-"""`make simulate [SCHEDULES=n]` tries that many seeds. `SEED=n` replays one, with its trace."""
+"""`make simulate [MODE=m] [SCHEDULES=n]` tries that many seeds. `SEED=n` shows one's trace."""
 
 import sys
 import time
+import traceback
+from contextlib import ExitStack
 from multiprocessing import Pool
 
 import click
 from msgspec.structs import astuple
 
+from tests.simulation.runtime import databases
+from tests.simulation.runtime.world import RuntimeWorld
 from tests.simulation.world import World
+from tests.support import servers
 
-BLOCK = 500
+# For each mode: the schedules of a full run, and those that a process takes at a time.
+SIZES = {"core": (1_000_000, 500), "sqlite": (2000, 10), "postgresql": (500, 5)}
+_server = None  # of this process, in the runtime's modes
 
 
-def play(seed):
-    """A function in place of a seed gives a staged world."""
-    world = seed() if callable(seed) else World(seed)
+def play(seed, server=None):
+    """With a server, the runtime mode. A function in place of a seed gives a staged world."""
+    world = RuntimeWorld(seed, server) if server else seed() if callable(seed) else World(seed)
     try:
         world.play()
     except Exception as error:
+        world.error = error
         return world, f"seed {seed}: {type(error).__name__}: {error}"
     return world, None
 
 
-def block(seeds):
-    return [problem for _, problem in map(play, seeds) if problem]
+def block(seeds, server=None):
+    return [problem for seed in seeds if (problem := play(seed, server)[1])]
+
+
+def _connect(mode, postgres):
+    global _server
+    if mode != "core":
+        _server = databases.Postgres(postgres.create_database()) if postgres else databases.Sqlite()
+
+
+def _measure(seeds):
+    """The problems, and in the runtime's modes the figures of each seed that has none."""
+    played = [play(seed, _server) for seed in seeds]
+    figures = [world.figures for world, problem in played if _server and not problem]
+    return [problem for _, problem in played if problem], figures
+
+
+def _replay(seed):
+    world, problem = play(seed, _server)
+    for plan in (*world.plans.roots, *world.plans.children.values()):
+        print(*plan.steps, sep="\n")
+        for name, policy in plan.policies.items():
+            print(name, world.plans.traits.get((plan.saga, name)), policy)
+    for at, line in world.trace:
+        text = line if isinstance(line, str) else " ".join(map(str, [line[0], *astuple(line[1])]))
+        print(f"{at:10.3f}", text)
+    if problem:
+        traceback.print_exception(world.error, file=sys.stdout)
+    return problem
 
 
 @click.command()
-@click.option("--schedules", default=1_000_000)
+@click.option("--mode", type=click.Choice(list(SIZES)), default="core")
+@click.option("--schedules", type=int)
 @click.option("--first", default=0)
 @click.option("--seed", type=int)
-def main(schedules, first, seed):
-    if seed is not None:
-        world, problem = play(seed)
-        for plan in (world.plans.root, *world.plans.children.values()):
-            print(*plan.steps, sep="\n")
-            for name, policy in plan.policies.items():
-                print(name, world.plans.traits.get((plan.saga, name)), policy)
-        for at, line in world.trace:
-            print(
-                f"{at:9.2f}",
-                line if isinstance(line, str) else " ".join(map(str, [line[0], *astuple(line[1])])),
-            )
-        sys.exit(problem)
-    seeds, began, problems = range(first, first + schedules), time.monotonic(), []
-    with Pool() as pool:
-        for found in pool.imap(
-            block, [seeds[at : at + BLOCK] for at in range(0, schedules, BLOCK)]
-        ):
-            problems += found
-            print(*found, sep="\n", end="\n" * bool(found), flush=True)
+@click.option("--processes", type=int, help="One for each core by default.")
+def main(mode, schedules, first, seed, processes):
+    with ExitStack() as stack:
+        postgres = stack.enter_context(servers.Postgres()) if mode == "postgresql" else None
+        if seed is not None:
+            _connect(mode, postgres)
+            sys.exit(_replay(seed))
+        schedules, size = schedules or SIZES[mode][0], SIZES[mode][1]
+        seeds, began, problems, figures = range(first, first + schedules), time.monotonic(), [], []
+        with Pool(processes, _connect, (mode, postgres)) as pool:
+            blocks = [seeds[at : at + size] for at in range(0, schedules, size)]
+            for found, measured in pool.imap(_measure, blocks):
+                problems, figures = problems + found, figures + measured
+                print(*found, sep="\n", end="\n" * bool(found), flush=True)
     print(f"{schedules:,} schedules, {len(problems)} failed, in {time.monotonic() - began:.0f} s")
+    for name in figures[0] if figures else ():
+        values = [each[name] for each in figures]
+        print(f"{name}: {sum(values):,.0f} in all, at most {max(values):,.0f}")
     sys.exit(bool(problems))
 
 

@@ -21,10 +21,11 @@ def commit(world, run, effects):
         if any(world.providers.standing[run.id, name] for name in run.plan.pivots):
             if not world.providers.sent_after_stopping:
                 raise Violation("the run has begun to unwind, and its pivot stands")
-    if any(work.priority != world.priority for work in effects.send):
+    if any(work.priority != world.priority_of(run) for work in effects.send):
         raise Violation("work has lost the priority of its run, or of that run's parent")
-    holders = [each for each in world.runs.values() if each.progress.locking is Locking.HOLDING]
-    if len(holders) > 1:
+    holders = (each for each in world.runs.values() if each.progress.locking is Locking.HOLDING)
+    held = [name for each in holders for name in each.progress.locks]
+    if len(held) > len(set(held)):
         raise Violation("two runs hold one lock")
 
 

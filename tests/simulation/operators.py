@@ -1,7 +1,6 @@
 """People. They tell the truth about what they can see, whenever they like."""
 
 from contextlib import suppress
-from math import inf
 
 from sagas import Refused
 from sagas.core.decide import decide
@@ -23,7 +22,7 @@ def meddle(actor, world):
     more = [FinishRequested(), WakeRequested()] * world.plans.is_process
     event = world.random.choice([Cancel(), RetryRequested(), None, None, *more])
     if event is None:
-        name = world.random.choice([*run.progress.live, None])
+        name = world.random.choice([*run.progress.live, ""])
 
         def resolve(run, now):
             # Looked up at this very moment, as a reconciler's answer is.
@@ -52,23 +51,16 @@ def signal(actor, world):
             yield from world.apply(actor, run.id, Signal(step.name, "1"))
 
 
-def repair(world):
-    """Once all is calm: one verb for one run that needs it. False if none does."""
-    world.lookups_fail = False
-    if world.random.random() < 0.5:  # or else the repair comes while the provider is still down
-        world.providers.calls_before_outage = inf
-    world.now += 200
-    for run in world.runs.values():
+def repairs(world):
+    """Each run that needs a person, with the events that the person then sends."""
+    for run in list(world.runs.values()):
         for name, hold in run.holds.items():
             if hold.cause is not Cause.CHILD:
-                world.spawn(world.apply, run.id, _way_out(world, run, name, hold.cause))
-                return True
-    for run in world.runs.values():
+                yield run.id, [_way_out(world, run, name, hold.cause)]
+                break
+    for run in list(world.runs.values()):
         if any(step.signal and step.name in run.progress.live for step in run.plan.steps):
-            for step in run.plan.steps:
-                world.spawn(world.apply, run.id, Signal(step.name, "1"))
-            return True
-    return False
+            yield run.id, [Signal(step.name, "1") for step in run.plan.steps]
 
 
 def _way_out(world, run, name, cause):

@@ -13,6 +13,8 @@ BASE = replace(policy_from("action", {"queue": "q"}), settle=SETTLE, patience=20
 class Plans:
     """`traits` holds what a plan does not: how each handler's provider and service behave."""
 
+    kinds = (*["local"] * 5, "atomic", "remote", "guarded", "webhook")
+
     def __init__(self, random):
         self.random, self.traits, self.shapes, self.children = random, {}, {}, {}
         self.finishers = set()
@@ -20,6 +22,7 @@ class Plans:
         self.is_process = self.chance(0.5)
         style = random.choice(["line", "line", "line", "wide", "wide", "flow"])
         self.root = self.flow() if style == "flow" else self.saga("root", style == "wide")
+        self.roots = [self.root]
 
     def chance(self, share):
         return self.random.random() < share
@@ -37,7 +40,7 @@ class Plans:
 
     def policy(self, saga, name, kind=None):
         choice = self.random.choice
-        kind = kind or choice(["local"] * 5 + ["atomic", "remote", "guarded", "webhook"])
+        kind = kind or choice(self.kinds)
         self.traits[saga, name] = kind
         policy = replace(BASE, timeout=choice([15, 15, 120]), attempts=choice([1, 2, 3, 4]))
         if kind == "atomic":

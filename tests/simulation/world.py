@@ -1,10 +1,9 @@
-"""Workers, sweepers, letters and operators as coroutines, which may be stopped at any `yield`."""
+"""The core mode. Stand-ins for the runtime are coroutines, which may be stopped at any `yield`."""
 
 import heapq
 from dataclasses import dataclass, replace
 from itertools import count
 from math import inf
-from random import Random
 
 from msgspec import structs
 
@@ -12,12 +11,11 @@ from sagas import Refused
 from sagas.core import events
 from sagas.core.decide import decide, ending, held
 from sagas.core.events import Answer, InternalMessage, MessageKind, Outcome
-from sagas.core.plan import PREPARE, action_of, handler_of, is_void, step_of
 from sagas.core.run import Locking, Parent, Progress, RunState
 from sagas.core.state import Attempt, Standing
 from tests.simulation import judge, operators
-from tests.simulation.plans import Plans
-from tests.simulation.providers import ERROR, NOT_DONE, REJECTED, TRY_AGAIN, Providers, Violation
+from tests.simulation.providers import TRY_AGAIN, Violation
+from tests.simulation.scenario import Scenario
 
 LEASE = 10
 TROUBLED_STEPS = 260
@@ -35,19 +33,13 @@ class Actor:
     sweeps: str = ""
 
 
-class World:
+class World(Scenario):
     def __init__(self, seed):
-        self.random = random = Random(seed)
-        self.now, self.steps, self.trace, self.history = 1000.0, 0, [], []
-        self.plans, self.harshness = Plans(random), random.choice([0.3, 1, 1, 1.6])
-        self.long_freezes, self.lookups_fail = random.random() < 0.5, random.random() < 0.04
-        self.freezes = random.choice([0.12, 0.12, 0.4])  # the share of calls that begin with one
-        self.providers, self.troubled = Providers(self), True
-        self.runs, self.versions, self.outbox, self.lock_queue = {}, {}, {}, {}
-        self.actors, self.timers, self.numbers, self.answers = [], [], count(), {}
-        self.written_off = set()  # child runs that an operator has answered for
-        self.down_until, self.deployed = 0, {}
-        self.priority, self.asleep_until, self.unwinding = random.randint(1, 5), {}, set()
+        super().__init__(seed)
+        self.now, self.steps = 1000.0, 0
+        self.versions, self.outbox, self.lock_queue = {}, {}, {}
+        self.actors, self.timers, self.numbers = [], [], count()
+        self.down_until, self.deployed, self.priority = 0, {}, self.random.randint(1, 5)
 
     def play(self):
         locks = ("account",) if not self.plans.root.flow and self.random.random() < 0.12 else ()
@@ -61,21 +53,26 @@ class World:
         self.drain()
         judge.at_rest(self)
         for _ in range(60):
-            if not operators.repair(self):
+            if not self.repair():
                 return judge.at_end(self)
             self.drain()
         raise Violation("an operator cannot bring the run to an end")
+
+    def repair(self):
+        """Once all is calm: one run that needs it. False if none does."""
+        self.lookups_fail = False
+        if self.random.random() < 0.5:  # or else the repair comes while the provider is still down
+            self.providers.calls_before_outage = inf
+        self.now += 200
+        run_id, asked = next(operators.repairs(self), (None, ()))
+        for event in asked:
+            self.spawn(self.apply, run_id, event)
+        return bool(asked)
 
     def drain(self):
         while self.step():
             if self.steps > MAX_STEPS:
                 raise Violation("the run neither ends nor parks")
-
-    def log(self, line):
-        self.trace.append((self.now, line))
-
-    def trouble(self, share):
-        return self.troubled and self.random.random() < share * self.harshness
 
     def after(self, delay, action):
         heapq.heappush(self.timers, (self.now + delay, next(self.numbers), action))
@@ -152,12 +149,8 @@ class World:
         self.store(structs.replace(run, created_at=self.now, due_at=self.now + run.due_at), effects)
 
     def store(self, run, effects):
-        self.runs[run.id] = run
         self.versions[run.id] += 1
-        for entry in effects.history:
-            self.log((run.id[-2:], entry))
-            self.history.append((run.id, entry))
-        judge.commit(self, run, effects)
+        self.record(run, effects)
         for message in effects.withdraw:
             del self.outbox[message.id]
         for message in effects.send:
@@ -216,9 +209,6 @@ class World:
             message.operation, message.lookup, message.number, token, LEASE, guarded
         )
 
-    def trait(self, saga, operation):
-        return self.plans.traits.get((saga, handler_of(operation)))
-
     def worker(self, actor, message):
         take = self.take(actor, message)
         run = yield from self.commit(actor, message.run_id, lambda run, now: decide(run, take, now))
@@ -259,69 +249,13 @@ class World:
         actor.must_report, actor.tokens = False, (token,)
         return run
 
-    def call(self, actor, run, name, claim):
-        """The answer, and what commits with it."""
-        operation, providers, nothing = (run.id, name), self.providers, lambda run: None
-        step, done = run.plan.action(name), self.done(run, name)
-        if name.endswith(PREPARE):
-            return structs.replace(
-                done, shape=self.plans.shapes[run.plan.saga, step_of(name)]
-            ), nothing
-        if not isinstance(claim, Attempt):
-            denial = REJECTED if run.plan.policy(name).rounds and self.trouble(0.3) else NOT_DONE
-            found = done if providers.shows(operation, claim.key) else denial
-            if providers.is_pending(operation, claim.key) and self.plans.is_process:
-                found = Answer(Outcome.ACCEPTED, after=30)
-            return ERROR if self.lookups_fail or self.trouble(0.15) else found, nothing
-        if step and step.child:
-            child = self.new_id()
-            progress = run.progress.for_child(Parent(run.id, name))
-            return structs.replace(done, child=child), lambda _: self.create(
-                self.plans.children[step.name], progress, child
-            )
-        if claim.atomic:
-            if self.trouble(0.3):
-                return self.random.choice([ERROR, Answer(Outcome.REJECTED, "no")]), nothing
-            return done, lambda _: providers.land_after(0, operation, claim)
-        if self.now >= claim.deadline and (actor.lease_lapsed or run.plan.policy(name).remote):
-            if not self.long_freezes:
-                return ERROR, nothing  # its own timeout came first
-            actor.must_report = True
-            providers.sent_after_stopping.add(operation)
-        if is_void(name):
-            action = run.operations[action_of(name)]
-            number = run.operations[name].withdraws or inf  # 0 once it has been resolved
-            key = [each.key for each in action.attempts if each.number <= number][-1]
-            return providers.void(operation, claim, key, done), nothing
-        if claim.guarded:
-            return providers.behind_barrier(
-                operation, claim, run.operations[name].forgiven, done
-            ), nothing
-        if self.trait(run.plan.saga, name) == "webhook":
-            actor.must_report = True  # an acceptance that is lost is a request outside `settle`
+    def start_child(self, run, name, done):
+        child, progress = self.new_id(), run.progress.for_child(Parent(run.id, name))
+        plan = self.plans.children[run.plan.action(name).name]
+        return structs.replace(done, child=child), lambda _: self.create(plan, progress, child)
 
-            def reply(answer, id):
-                for _ in range(self.random.choice([0, 1, 2]) if self.trouble(0.6) else 1):
-                    event = events.Reply(name, claim.key, id, self.perhaps_again(run, name, answer))
-                    delay = self.random.choice([0, 0, 20, 60]) if self.troubled else 0
-                    self.after(delay, lambda: self.spawn(self.apply, run.id, event))  # noqa: B023
-
-            return providers.accept(operation, claim, done, reply), nothing
-        return providers.request(operation, claim, done), nothing
-
-    def done(self, run, name):
-        step = run.plan.action(name)
-        emits = step.emits[0] if step and step.emits else ""
-        finishes = (run.plan.saga, handler_of(name)) in self.plans.finishers
-        answer = Answer(Outcome.DONE, value="1", emits=emits, finishes=finishes)
-        return self.answers.setdefault((emits, finishes), answer)
-
-    def perhaps_again(self, run, name, answer):
-        """A handler with rounds takes most refusals for the end of this one."""
-        has_rounds = answer.outcome is Outcome.REJECTED and run.plan.policy(name).rounds
-        if has_rounds and self.random.random() < 0.8:
-            return structs.replace(answer, outcome=Outcome.AGAIN, after=self.random.choice([0, 45]))
-        return answer
+    def priority_of(self, run):
+        return self.priority
 
     def sweeper(self, actor, run_id):
         def tick(run, now):

@@ -1,0 +1,1 @@
+"""The runtime mode: the production runtime and store, under a seeded scheduler."""
