@@ -133,6 +133,7 @@ def test_two_pruners_under_load_and_a_pruned_runs_message_comes_again(
 ):
     cluster, provider = on_each_database, on_each_database.provider
     monkeypatch.setattr(upkeep, "BATCH", 7)
+    cluster.configure()  # a store builds its statements once
     gate = provider.gate("ship", "live")
     provider.script("charge", "parked", "lose_reply")
     cluster.worker(pool="threads", concurrency=4)
