@@ -101,7 +101,8 @@ class MemoryEngine(Engine):
         self.memory = self._store.database
         deployed = WeakMethod(self.under_deployed_code)
         self._store.reads.deployed = lambda plan: cast(Any, deployed())(plan)
-        finalize(self, _spare_stores.append, self._store)
+        # Lets the next sandbox have the store, without waiting for the garbage collector.
+        self.release = finalize(self, _spare_stores.append, self._store)
         self.heartbeat = PerProcess(lambda: Heartbeat(self._store))  # which never beats
         self.printed: set[str] = set()  # tracebacks, each of which is shown once
         self.reset()
