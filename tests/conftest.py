@@ -27,6 +27,7 @@ def pytest_configure(config):
 def pytest_collection_finish():
     # Scanning all that the tests import can stop this process for longer than their short lease.
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True)

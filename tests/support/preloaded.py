@@ -109,6 +109,7 @@ def main():
         import_module(name)
     sys.modules["sagas"].__doc__ += " PYTEST_DONT_REWRITE"  # or pytest warns that it is too late
     gc.freeze()  # or each fork's first collection would copy all of this memory
+    gc.set_threshold(20_000)
     gc.enable()
     try:
         run(**serve())
