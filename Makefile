@@ -41,8 +41,9 @@ FLOORS_SLICE := $(SLICE) \
 demo: .venv/installed
 	@$(BIN)/python -m workers.demo $(STYLE)
 
+# More workers than cores, since many tests wait for a lease or a timer.
 test: lint
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 6 --dist worksteal
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/core tests/definition tests/kit/test_sandbox.py
