@@ -61,7 +61,8 @@ bench: .venv/installed-dev .venv/peers/installed
 	$(BIN)/python -m benchmarks $(ONLY)
 
 simulate: .venv/installed-dev
-	$(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED),--schedules $(or $(SCHEDULES),1000000))
+	$(BIN)/python -m tests.simulation --mode $(or $(MODE),core) \
+		$(if $(SEED),--seed $(SEED)) $(if $(SCHEDULES),--schedules $(SCHEDULES))
 
 fuzz: .venv/installed-dev
 	@seed=$(or $(SEED),$$($(BIN)/python -c 'import secrets; print(secrets.randbits(32))')); \
