@@ -50,7 +50,8 @@ def waiter(cluster):
             future = pool.submit(run.wait, 90)
             own = notifier.notifier_of(cluster.engine.store)
             until(lambda: run.id in (own._covered if covered else own._waiters))
-            return future
+            with own._lock:  # which the waiter holds until it has joined
+                return future
 
         yield waiter
 
