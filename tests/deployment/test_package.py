@@ -46,25 +46,20 @@ def wheel_of(clone):
     return wheel
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_quickstart_runs_on_a_base_install(clone, tmp_path, source):
-    requirement = wheel_of(clone) if source == "wheel" else f"git+{clone.as_uri()}"
-    programs, home = tmp_path / "venv/bin", tmp_path / "home"
-    home.mkdir()
-    run(sys.executable, "-m", "venv", "--without-pip", programs.parent, cwd=home)
+def test_the_quickstart_runs_on_a_base_install_from_git_and_from_a_wheel(clone, tmp_path):
+    programs = tmp_path / "venv/bin"
+    run(sys.executable, "-m", "venv", "--without-pip", programs.parent, cwd=tmp_path)
     pip = (sys.executable, "-m", "pip", "--python", programs / "python")
-    run(
-        *pip,
-        "install",
-        "-q",
-        "--no-compile",
-        "-c",
-        clone / "constraints.txt",
-        requirement,
-        cwd=home,
-    )
-    assert not {"django", "flask", "redis"} & set(run(*pip, "list", cwd=home).lower().split())
-    assert follow(ROOT / "README.md", home, programs) == 3
+    install = (*pip, "install", "-q", "--no-compile", "-c", clone / "constraints.txt")
+    sources = {
+        "git": [f"git+{clone.as_uri()}"],
+        "wheel": ["--force-reinstall", "--no-deps", wheel_of(clone)],
+    }
+    for name, source in sources.items():
+        (home := tmp_path / name).mkdir()
+        run(*install, *source, cwd=home)
+        assert follow(ROOT / "README.md", home, programs) == 3
+    assert not {"django", "flask", "redis"} & set(run(*pip, "list", cwd=tmp_path).lower().split())
 
 
 def test_the_library_imports_no_web_framework():
