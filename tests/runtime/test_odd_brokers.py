@@ -68,7 +68,6 @@ def test_rabbitmq_needs_no_redis_client(make_cluster, without_redis):
 
 
 @pytest.mark.parametrize("command", ["celery worker", "celery beat", "sagas check"])
-@pytest.mark.cold
 def test_a_missing_redis_client_is_named(cluster, without_redis, command):
     program, word = command.split()
     schedule = ("-s", cluster.folder / "beat") if word == "beat" else ()

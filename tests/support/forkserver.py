@@ -15,6 +15,7 @@ import sys
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+_ROOT = Path(__file__).parents[2]
 _server = None
 
 
@@ -38,7 +39,7 @@ class ForkServer:
             with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-m", "tests.support.preloaded"],
-                    cwd=Path(__file__).parents[2],
+                    cwd=_ROOT,
                     stdin=theirs,
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,
@@ -106,8 +107,10 @@ def popen(command, stdin, stdout, stderr, cwd=None, env=None, **options):
 def _can_fork(command, env):
     if command[0] != sys.executable:
         return False
-    # The interpreter reads these as it starts.
-    settings = {name for name in env if name.startswith("PYTHON")} - {"PYTHONPATH"}
+    # The interpreter reads these as it starts, and another path may hold another release.
+    settings = {name for name in env if name.startswith("PYTHON")}
+    if env.get("PYTHONPATH") == str(_ROOT):
+        settings.remove("PYTHONPATH")
     return (
         (command[1] in ("-m", "-c") or not command[1].startswith("-"))
         and all(env[name] == os.environ.get(name) for name in settings)

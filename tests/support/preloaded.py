@@ -70,11 +70,11 @@ def report_exits(clients):
 def run(arguments, cwd, env):
     """As `python` would with these arguments."""
     os.chdir(cwd)
-    inherited = python_path()
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None
-    sys.path[1:] = python_path() + sys.path[1 + len(inherited) :]
+    if env.get("PYTHONPATH"):
+        sys.path[1:1] = map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep))
     invalidate_caches()
     match arguments:
         case ["-m", module, *rest]:
@@ -87,11 +87,6 @@ def run(arguments, cwd, env):
         case [script, *_]:
             sys.path[0], sys.argv[:] = os.path.dirname(os.path.abspath(script)), arguments
             runpy.run_path(script, run_name="__main__")
-
-
-def python_path():
-    listed = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return list(dict.fromkeys(os.path.abspath(each) for each in listed if each))
 
 
 def main():
