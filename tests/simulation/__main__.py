@@ -4,6 +4,7 @@ import sys
 import time
 import traceback
 from contextlib import ExitStack
+from math import inf
 from multiprocessing import Pool
 
 import click
@@ -66,21 +67,24 @@ def _replay(seed):
 @click.option("--schedules", type=int)
 @click.option("--first", default=0)
 @click.option("--seed", type=int)
+@click.option("--seconds", default=inf, help="Stops after about this long.")
 @click.option("--processes", type=int, help="One for each core by default.")
-def main(mode, schedules, first, seed, processes):
+def main(mode, schedules, first, seed, seconds, processes):
     with ExitStack() as stack:
         postgres = stack.enter_context(servers.Postgres()) if mode == "postgresql" else None
         if seed is not None:
             _connect(mode, postgres)
             sys.exit(_replay(seed))
-        schedules, size = schedules or SIZES[mode][0], SIZES[mode][1]
-        seeds, began, problems, figures = range(first, first + schedules), time.monotonic(), [], []
+        seeds, size = range(first, first + (schedules or SIZES[mode][0])), SIZES[mode][1]
+        began, tried, problems, figures = time.monotonic(), 0, [], []
         with Pool(processes, _connect, (mode, postgres)) as pool:
-            blocks = [seeds[at : at + size] for at in range(0, schedules, size)]
-            for found, measured in pool.imap(_measure, blocks):
-                problems, figures = problems + found, figures + measured
+            blocks = [seeds[at : at + size] for at in range(0, len(seeds), size)]
+            for some, (found, measured) in zip(blocks, pool.imap(_measure, blocks), strict=True):
+                tried, problems, figures = tried + len(some), problems + found, figures + measured
                 print(*found, sep="\n", end="\n" * bool(found), flush=True)
-    print(f"{schedules:,} schedules, {len(problems)} failed, in {time.monotonic() - began:.0f} s")
+                if time.monotonic() - began > seconds:
+                    break
+    print(f"{tried:,} schedules, {len(problems)} failed, in {time.monotonic() - began:.0f} s")
     for name in figures[0] if figures else ():
         values = [each[name] for each in figures]
         print(f"{name}: {sum(values):,.0f} in all, at most {max(values):,.0f}")

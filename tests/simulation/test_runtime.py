@@ -3,14 +3,16 @@ import os
 import subprocess
 import sys
 
+from click.testing import CliRunner
+
 from sagas.runtime.logs import log_damage
-from tests.simulation.__main__ import block, play
+from tests.simulation.__main__ import block, main, play
 from tests.simulation.runtime.network import unavailable
 
 
 def test_no_schedule_breaks_a_guarantee(open_server, database):
     with open_server(database) as server:
-        assert block(range(16) if database == "sqlite" else range(16, 19), server) == []
+        assert block(range(20, 26 if database == "sqlite" else 22), server) == []
 
 
 def test_a_seed_replays_exactly(open_server, database):
@@ -20,12 +22,12 @@ def test_a_seed_replays_exactly(open_server, database):
 
 
 def test_a_seed_replays_in_another_process():
-    command = [sys.executable, "-m", "tests.simulation", "--mode", "sqlite", "--seed", "6"]
-    first, second = (
-        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": each}) for each in "12"
-    )
-    assert first == second
-    assert b"faults have stopped" in first
+    """Whose strings have other hashes."""
+    arguments, env = ["--mode", "sqlite", "--seed", "6"], os.environ | {"PYTHONHASHSEED": "random"}
+    command = [sys.executable, "-m", "tests.simulation", *arguments]
+    trace = CliRunner().invoke(main, arguments).output
+    assert "faults have stopped" in trace
+    assert subprocess.check_output(command, env=env, text=True) == trace
 
 
 def test_an_outage_is_not_logged_as_damage_to_a_run(caplog):

@@ -35,7 +35,7 @@ class Checks:
     def write(self, change):
         """As the statement runs."""
         for claim in change.effects.claims:
-            if claim.task in self._world.paused:
+            if claim.task in self._world.clients.paused:
                 raise Violation(f"{claim.task} was claimed while it was paused")
 
     def commit(self, change, run, written_at):
@@ -111,7 +111,7 @@ class Checks:
             stored = (found.run.state, found.run.progress, operations)
             if stored != (run.state, run.progress, run.operations):
                 raise Violation(f"the database does not hold what {run_id[-2:]} committed")
-        if world.started - world.runs.keys():
+        if world.clients.started - world.runs.keys():
             raise Violation("a start was acknowledged, and its run does not exist")
 
     def _due(self):
@@ -167,11 +167,14 @@ class Checks:
         world, faults = self._world, self._world.faults
         for attempt in operation.attempts:
             if attempt.number == number and not attempt.reported and not attempt.accepted:
-                process, ended_at = world.claimants[attempt.token], world.running.get(attempt.token)
+                process, ended_at = (
+                    world.claimants[attempt.token],
+                    world.handlers.ended_at.get(attempt.token),
+                )
                 is_slow = world.now >= attempt.deadline < (ended_at or 0) + STATEMENT_SECONDS
                 if not (is_slow or faults.was_harmed(process, attempt.claimed_at)):
                     raise Violation(f"{operation.name} was given up, and its worker is well")
-                if ended_at is None and process in world.died_in_a_handler:
+                if ended_at is None and process in world.handlers.died_inside:
                     if faults.spared_the_journal(process, attempt.claimed_at):
                         raise Violation(f"{operation.name} was given up, and had not been entered")
 

@@ -39,7 +39,7 @@ class LocalPlans(Plans):
 
 
 class Definition:
-    """In place of a `Saga`. The input is its key, and `World.handle` is every handler."""
+    """In place of a `Saga`. The input is its key, and `Handlers` stands for its code."""
 
     aliases = ()
     input = SimpleNamespace(differences=lambda *_: ())

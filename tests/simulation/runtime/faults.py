@@ -57,7 +57,9 @@ class Faults:
 
     def must_live(self, process):
         """It has sent a request that only its report can bring to light."""
-        return any(each in self._world.owed_reports for each in self._with_children(process))
+        return any(
+            each in self._world.handlers.owed_reports for each in self._with_children(process)
+        )
 
     def kill(self, process):
         if not process.is_dead:

@@ -12,9 +12,9 @@ from sqlalchemy import exc, text
 
 from sagas.store import commits
 from sagas.store.database import STATEMENT_SECONDS
-from sagas.store.failures import UNAVAILABLE, is_lock_timeout
+from sagas.store.failures import is_lock_timeout
 from tests.simulation.runtime.kernel import Condition
-from tests.simulation.runtime.patches import monotonic
+from tests.simulation.runtime.patches import future, monotonic
 
 _SAVE, _UNDO, _ROLL_BACK = map(text, ("SAVEPOINT tried", "ROLLBACK TO tried", "ROLLBACK"))
 _LOCK_TIMEOUTS = {"1s": 1, "50ms": 0.05}
@@ -58,26 +58,21 @@ class Network:
         if self.transaction and not self._server.has_row_locks:
             return self._run(self.transaction, statement, values, ())
         faults, changes = self._world.faults, self._changes_in(values)
-        self._travel(bool(changes))
-
-        def run():
-            return self._in_transaction(0, statement, values, changes)
-
-        fault = faults.of_statement(bool(changes))
+        request, is_commit = (statement, values, changes), bool(changes)
+        self._travel(is_commit)
+        fault = faults.of_statement(is_commit)
         if fault == "arrives late":
-            self._on_server(faults.delay(), 0, statement, values, changes)
+            self._on_server(faults.delay(), 0, *request)
         if fault in ("fails", "arrives late"):
             raise unavailable()
         if fault == "is sent again":  # as `Database` does when a connection breaks
-            run()
-            self._travel(bool(changes))
+            self._in_transaction(0, *request)
+            self._travel(is_commit)
         if fault == "commits slowly" and self._server.has_row_locks:
-            thread, found = self._on_server(0, faults.delay(), statement, values, changes)
-            thread.ended.wait()
-            if not found:
-                raise unavailable()
-        rows = found[0] if fault == "commits slowly" and self._server.has_row_locks else run()
-        self._travel(bool(changes))
+            rows = self._on_server(0, faults.delay(), *request).result()
+        else:
+            rows = self._in_transaction(0, *request)
+        self._travel(is_commit)
         if fault == "is not acknowledged":
             raise unavailable()
         return rows
@@ -155,16 +150,17 @@ class Network:
 
     def _on_server(self, before, before_commit, *request):
         """It goes on whatever becomes of the client."""
-        found = []
+        outcome = future(self._kernel)
 
         def serve():
             self._kernel.sleep(before)
             try:
-                found.append(self._in_transaction(before_commit, *request))
-            except (*UNAVAILABLE, exc.IntegrityError):
-                return
+                outcome.set_result(self._in_transaction(before_commit, *request))
+            except exc.DBAPIError as error:
+                outcome.set_exception(error)
 
-        return self._backend.spawn(serve), found
+        self._backend.spawn(serve)
+        return outcome
 
     def _in_transaction(self, before_commit, *request):
         if not before_commit:

@@ -24,6 +24,12 @@ def monotonic():
     return process.kernel.now - process.booted_at
 
 
+def future(kernel):
+    made = concurrent.futures.Future()
+    made._condition = Condition(kernel)
+    return made
+
+
 class Thread:
     def __init__(self, target, args=(), **_):
         self._call = partial(target, *args)
@@ -42,11 +48,6 @@ class SortedFolder(type(Path())):
 
 def install(kernel, patch):
     bits, timers = kernel.random.getrandbits, {}
-
-    def future():
-        made = concurrent.futures.Future()
-        made._condition = Condition(kernel)
-        return made
 
     def set_timer(key, seconds, action):
         timers[key], process = (own := object()), getcurrent().process
@@ -68,7 +69,7 @@ def install(kernel, patch):
         (threading.RLock, partial(Lock, kernel)),
         (threading.Event, partial(Event, kernel)),
         (threading.Condition, partial(Condition, kernel)),
-        (concurrent.futures.Future, future),
+        (concurrent.futures.Future, partial(future, kernel)),
         (secrets.randbits, bits),
         (secrets.token_hex, lambda size: kernel.random.randbytes(size).hex()),
         (uuid.uuid4, lambda: uuid.UUID(int=bits(128), version=4)),
@@ -80,7 +81,7 @@ def install(kernel, patch):
         for name, value in list(vars(module).items()):
             if id(value) in by_identity:
                 patch.setattr(module, name, by_identity[id(value)])
-    patch.setattr(failures, "set_timer", lambda *_: None)  # `network` has these deadlines
+    patch.setattr(failures, "set_timer", lambda *_: None)  # `network.py` has these deadlines
     patch.setattr(threads, "_backgrounds", [])
     patch.setattr(host, "_stopping", set())
     patch.setattr(journal.Journal, "close", _unless_killed(journal.Journal.close))

@@ -2,8 +2,6 @@
 
 import logging
 import sys
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from math import inf
@@ -12,53 +10,25 @@ from tempfile import TemporaryDirectory
 
 import pytest
 from billiard.exceptions import SoftTimeLimitExceeded
-from greenlet import GreenletExit, getcurrent
 from msgspec import structs
 
-from sagas import Refused
-from sagas.api import pausing
-from sagas.core import keys
 from sagas.core.plan import handler_of
-from sagas.core.run import Progress
-from sagas.definition.inputs import ValidInput
 from sagas.definition.waits import Spawn
-from sagas.runtime import attempts, logs, starting
+from sagas.runtime import attempts, logs
 from sagas.runtime.engine import Committed
-from sagas.runtime.unit_of_work import UnitOfWork
 from sagas.store.changes import Change
-from sagas.store.failures import UNAVAILABLE
 from tests.simulation import judge, operators
 from tests.simulation.plans import SETTLE
-from tests.simulation.providers import ERROR, Violation
+from tests.simulation.providers import Violation
 from tests.simulation.runtime import cluster, patches
 from tests.simulation.runtime.checks import MAX_DELAY, MAX_TO_REST, Checks
+from tests.simulation.runtime.clients import TROUBLED_SECONDS, Clients, input_for
 from tests.simulation.runtime.definitions import Definition, LocalPlans
 from tests.simulation.runtime.faults import Faults
+from tests.simulation.runtime.handlers import Handlers
 from tests.simulation.runtime.kernel import START, Kernel
 from tests.simulation.runtime.network import Network
 from tests.simulation.scenario import Scenario
-
-TROUBLED_SECONDS = 30
-LOCKS = ("account", "stock", "seat")
-
-
-@dataclass
-class Call:
-    """In place of a handler with its arguments."""
-
-    handle: object
-    spawn: object = None
-    error: object = None
-    lease_lapsed: bool = True
-    must_report: bool = False
-
-    def __call__(self, finish):
-        return self.handle(self)
-
-    def note_error(self, error):
-        if not isinstance(error, (*UNAVAILABLE, Refused, SoftTimeLimitExceeded)):
-            getcurrent().process.kernel.fail(error)
-        return ""
 
 
 class RuntimeWorld(Scenario):
@@ -71,20 +41,13 @@ class RuntimeWorld(Scenario):
         self.faults, self.checks = Faults(self), Checks(self)
         self.queues, self.reader = cluster.Queues(self), server.new_store(lambda plan: plan)
         self.supervisor = self.kernel.process("supervisor")
-        self.paused, self.started, self.provider_timers, self.seconds_to_rest = set(), set(), 0, 0
-        self.claimants, self.running = {}, {}  # by token: the process, and its handler's end
-        self.died_in_a_handler = set()
-        self._owed, self._priorities, self._keys, self._clients = {}, {}, {}, []
         self.pools = self.random.choices(cluster.POOLS, k=self.random.randint(1, 2))
-        self._slowness = 0.001 if self.plans.is_bulk else 0.3
+        self.handlers, self.provider_timers, self.seconds_to_rest = Handlers(self), 0, 0
+        self.claimants, self._keys = {}, {}  # each token's process, and each run's key
 
     @property
     def now(self):
         return self.kernel.now
-
-    @property
-    def owed_reports(self):
-        return [self.claimants[token] for token in self._owed]
 
     @property
     def figures(self):
@@ -115,20 +78,20 @@ class RuntimeWorld(Scenario):
             self.network = Network(self, self.server, patch)
             patches.install(self.kernel, patch)
             cluster.install(patch)
-            patch.setattr(attempts, "bound_call", self._bind)
+            patch.setattr(attempts, "bound_call", self.handlers.bind)
             patch.setattr(logs.logger, "handle", self._on_log)
             self.kernel.run(self.supervisor.spawn(self._direct))
 
     def _direct(self):
         random, sleep = self.random, self.kernel.sleep
         self.workers = [cluster.Worker(self, *each) for each in zip("AB", self.pools, strict=False)]
-        self._web = self._new_web()
+        self.clients = Clients(self)
         if random.random() < 0.5:
             self.supervisor.spawn(cluster.beat, self)
         if random.random() < 0.3:
             cluster.keep_busy(self)
         self.log(f"faults: {', '.join(self.faults.kinds)}")
-        self._send_clients()
+        self.clients.send()
         for _ in range(TROUBLED_SECONDS):
             sleep(1)
             self.faults.disturb()
@@ -137,7 +100,7 @@ class RuntimeWorld(Scenario):
                     self.spawn(program, self)
         self.troubled = False
         sleep(max(0, self.faults.over_at - self.now))
-        for client in self._clients:
+        for client in self.clients.threads:
             if not client.ended.wait(MAX_DELAY):
                 raise Violation("a start, a pause or a resume does not return")
         self.log("faults have stopped")
@@ -155,7 +118,7 @@ class RuntimeWorld(Scenario):
         for seconds in range(1, MAX_TO_REST):
             self.kernel.sleep(1)
             self.checks.progress()
-            if self.checks.is_at_rest() and all(each.dead for each in self._clients):
+            if self.checks.is_at_rest() and all(each.dead for each in self.clients.threads):
                 return seconds
         raise Violation("a run neither ends nor parks")
 
@@ -176,86 +139,15 @@ class RuntimeWorld(Scenario):
             self._come_to_rest()
         raise Violation("an operator cannot bring the runs to an end")
 
-    # Clients, and the web process that serves them
-
-    def _send_clients(self):
-        random, has_locks = self.random, self.random.random() < 0.6 and not self.plans.is_bulk
-        for burst in range(random.randint(2, 4)):
-            plan, at = random.choice(self.plans.roots), random.uniform(0, TROUBLED_SECONDS / 2)
-            inputs = []
-            for number in range(random.choice([10, 16] if self.plans.is_bulk else [1, 3, 6, 10])):
-                locks = random.sample(LOCKS, random.randint(0, 2) * (has_locks and not plan.flow))
-                inputs.append(_input(f"{burst}-{number}", tuple(locks), random.randrange(3)))
-            singly = [[each] for each in inputs]
-            for some in [inputs] if random.random() < 0.4 else singly + singly[:1]:
-                self._priorities |= dict.fromkeys([e.key for e in some], random.randint(1, 5))
-                self._client(at, self._start, plan.saga, some, False)
-            for some in singly[:1] * 2:
-                self._client(TROUBLED_SECONDS * 0.8, self._start, plan.saga, some, True)
-        if "pauses" in self.faults.kinds:
-            plan = random.choice(self.plans.roots)
-            name = random.choice(plan.names)
-            self._client(random.uniform(0, TROUBLED_SECONDS / 2), self._pause, plan.saga, name)
-
-    def _client(self, delay, program, *arguments):
-        def wait_and_run():
-            self.kernel.sleep(delay)
-            program(*arguments)
-
-        self._clients.append(self.supervisor.spawn(wait_and_run))
-
-    def _start(self, saga, inputs, again):
-        def start(engine):
-            origin = Progress(priority=self._priorities[inputs[0].key])
-            found = starting.start(
-                self.definitions[saga], inputs, UnitOfWork(engine), origin, again
-            )
-            self.started |= {each.run_id for each in found}
-
-        self._insist(start)
-
-    def _pause(self, saga, operation):
-        self._insist(lambda engine: pausing.pause(engine, saga, operation, "", ""))
-        self.paused.add(task := keys.task_name(saga, operation))
-        self.log(f"{task} is paused")
-        self.kernel.sleep(self.random.uniform(3, TROUBLED_SECONDS / 2))
-        self.paused.remove(task)
-        self.log(f"{task} is resumed")
-        self._insist(lambda engine: pausing.resume(engine, saga, operation))
-
-    def _insist(self, request):
-        answered = []
-        while not answered:
-            self._request(lambda engine: answered.append(self._unless_refused(request, engine)))
-            self.kernel.sleep(0 if answered else 0.5)
-
-    def _request(self, request):
-        def serve():
-            with suppress(*UNAVAILABLE):
-                request(getcurrent().process.engine)
-
-        if self._web.is_dead:
-            self._web = self._new_web()
-        self._web.spawn(serve).ended.wait()
-
-    def _unless_refused(self, request, engine):
-        try:
-            request(engine)
-        except Refused as refusal:
-            self.log(f"refused: {refusal}")
-
-    def _new_web(self):
-        process = self.kernel.process("web")
-        process.engine = cluster.SimulatedEngine(self)
-        return process
-
     # What `operators` and webhooks call. As in the core mode, their programs are generators.
 
     def spawn(self, program, *arguments):
-        self._client(0, self._request, lambda engine: list(program(engine, *arguments)))
+        self.clients.after(
+            0, self.clients.request, lambda engine: list(program(engine, *arguments))
+        )
 
     def apply(self, engine, run_id, event):
-        yield self._unless_refused(lambda engine: engine.apply(run_id, event), engine)
+        yield self.clients.unless_refused(lambda engine: engine.apply(run_id, event), engine)
 
     def commit(self, engine, run_id, decision):
         before, store = engine.load(run_id), engine.store
@@ -263,48 +155,12 @@ class RuntimeWorld(Scenario):
         if at := store.commits.save(change := Change(before, *made, before.now)):
             yield engine.announce([Committed(change.after(at, before.read_at), change.effects)])
 
-    # Handlers
-
-    def _bind(self, saga, storage, run, input, name, claim):
-        return Call(partial(self._handle, run.id, name, claim))
-
-    def _handle(self, run_id, name, claim, call):
-        """A request leaves some time after the handler is entered, and its reply takes time too."""
-        run, transaction = self.runs[run_id], self.network.transaction
-        self.running[claim.token] = inf
-        try:
-            self._take_time(run, name)
-            with self.kernel.checked():
-                answer, with_it = self.call(call, self.runs[run_id], name, claim)
-                answer = self.perhaps_again(run, name, answer)
-            if isinstance(with_it, Spawn):
-                call.spawn = with_it
-            elif transaction:
-                transaction.on_commit.append(partial(with_it, run))
-            if call.must_report:
-                self._owed[claim.token] = run_id, name
-            self._take_time(run, name)
-        except SoftTimeLimitExceeded:
-            return ERROR
-        except GreenletExit:
-            self.died_in_a_handler.add(getcurrent().process)
-            raise
-        finally:
-            self.running[claim.token] = self.now
-        return answer
-
-    def _take_time(self, run, name):
-        if self.server.has_row_locks or not self.network.transaction:
-            self.faults.strike(0.04)
-            self.kernel.sleep(self.random.uniform(0, self._slowness if "b" in name else 0.001))
-            self.faults.hang()
-
     def start_child(self, run, name, done):
         saga = self.definitions[self.plans.children[handler_of(name)].saga]
-        return done, Spawn(saga, _input(f"{self._keys[run.id]}/{name}"))
+        return done, Spawn(saga, input_for(f"{self._keys[run.id]}/{name}"))
 
     def priority_of(self, run):
-        return self._priorities[self._keys[run.id].partition("/")[0]]
+        return self.clients.priorities[self._keys[run.id].partition("/")[0]]
 
     # The record
 
@@ -325,10 +181,7 @@ class RuntimeWorld(Scenario):
             run = structs.replace(run, created_at=written_at, due_at=written_at + run.due_at)
         self.record(run, effects)
         self.checks.commit(change, run, written_at)
-        for token, (run_id, name) in list(self._owed.items()):
-            attempt = run.operations[name].claim(token) if run_id == run.id else None
-            if run_id == run.id and (attempt is None or attempt.reported):
-                del self._owed[token]
+        self.handlers.note_commit(run)
 
     def _on_log(self, record):
         """The product logs an error that it did not expect, and goes on."""
@@ -338,7 +191,3 @@ class RuntimeWorld(Scenario):
                 violation = Violation(f"logged: {record.getMessage().splitlines()[0]}")
                 violation.__cause__ = error
                 self.kernel.fail(violation)
-
-
-def _input(key, locks=(), tenant=0):
-    return ValidInput(key, None, "{}", [], locks, tenant=tenant)
