@@ -157,7 +157,8 @@ class Checks:
         """Several slots may overtake each other, and new work may come with its own message."""
         world, long_ago = self._world, self._world.now - RESERVED_FOR
         if sum(each.size for each in world.workers) == 1 and world.faults.last_at < long_ago - 1:
-            waited = [work for work, since in self._ready.values() if since < long_ago]
+            # A repeated attempt is claimed alone, so a round that has begun passes over it.
+            waited = [e for e, since in self._ready.values() if since < long_ago and e.number == 1]
             for other in waited if ready_since < long_ago else ():
                 if other.task == claimed.task and other.priority < claimed.priority:
                     raise Violation(f"{claimed.task} was claimed ahead of a better priority")
