@@ -33,7 +33,9 @@ def test_every_message_is_lost_doubled_and_reordered_in_turn(on_each_broker):
         assert len(provider.requests(order, "charge")) == 1, order
 
 
-@pytest.mark.cold
+@pytest.mark.parametrize(
+    "on_each_broker", [pytest.param("redis", marks=pytest.mark.cold), "rabbitmq"], indirect=True
+)
 def test_each_service_is_sent_only_what_its_stubs_name(on_each_broker):
     cluster, provider = on_each_broker, on_each_broker.provider
     with closing(Wiretap(cluster.broker)) as pay, closing(Wiretap(cluster.broker)) as ship:

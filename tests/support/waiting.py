@@ -3,10 +3,10 @@ import time
 
 def until(condition, timeout=60):
     """Polls until the condition gives something true, and returns that."""
-    give_up = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > give_up:
+        if (waited := time.monotonic() - began) > timeout:
             code = condition.__code__
             raise AssertionError(f"never came true: {code.co_filename}:{code.co_firstlineno}")
-        time.sleep(0.02)
+        time.sleep(0.02 if waited < 1 else 0.05)
     return value
