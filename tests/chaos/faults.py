@@ -123,7 +123,6 @@ class ClusterFaults(MachineFaults):
         """The web process is among the first, so that new runs meet old workers."""
         deployment = self._deployment
         deployment.release = replace(deployment.release, version=2)
-        deployment.cli("check")
         for role in ("threads", "web", "prefork", "gevent", "solo"):
             deployment.stop(role)
             deployment.start(role)
