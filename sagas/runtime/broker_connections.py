@@ -106,7 +106,6 @@ class _Hosts:
     def _try(self, index: int, connection: Connection) -> bool:
         try:
             connection.switch(self._urls[index])
-            connection.connect_timeout = connection.connect_timeout or SOCKET_TIMEOUT
             if (transport := connection.transport).driver_type == "redis":
                 transport.Channel = _failing_fast(transport.Channel, self._urls[index])
             connection.ensure_connection(max_retries=0)

@@ -14,6 +14,7 @@ from sqlalchemy import exc, text
 
 from sagas.runtime import broker_connections
 from sagas.runtime.celery import internals
+from sagas.runtime.celery.failover import FailoverBootstep
 from sagas.store.database import Database
 from sagas.store.hosts import parse_url
 from tests.runtime.test_pools import ASYNC_SAGAS
@@ -100,8 +101,15 @@ def test_a_workers_broker_connections_get_keepalives_and_keep_its_own_options(se
 
 @pytest.fixture
 def consumer():
-    app = Celery(set_as_current=False, broker="memory://")
+    app = Celery(set_as_current=False, broker="memory://one;memory://two")
     return Consumer(None, app=app, timer=Mock(), controller=Mock(), pool=Mock(is_green=False))
+
+
+def test_no_host_is_tried_without_a_timeout_as_under_gevent(consumer):
+    consumer.app.conf.broker_connection_timeout = None
+    assert broker_connections.connect(consumer.app).connect_timeout == 5
+    FailoverBootstep(consumer)
+    assert consumer.app.connection_for_read().connect_timeout == 5
 
 
 def test_the_prefetch_count_is_restored_by_the_consumers_own_loop(consumer):

@@ -19,6 +19,9 @@ class FailoverBootstep(bootsteps.StartStopStep):  # type: ignore[misc]
         is_one_list = conf.broker_read_url == conf.broker_write_url
         self.enabled = is_one_list and connections.has_choice(consumer.conninfo)
         if self.enabled:
+            # Celery removes it under gevent, where a silent host would then be tried for minutes.
+            timeout = conf.broker_connection_timeout or connections.SOCKET_TIMEOUT
+            conf.broker_connection_timeout = timeout
             choose_host = partial(connections.open_on_current_host, consumer.app)
             internals.before_connecting(consumer, choose_host)
 
