@@ -10,6 +10,7 @@ import pytest
 from amqp import ResourceLocked
 from celery import Celery
 from celery.worker.consumer import Consumer, Control
+from kombu import Connection
 from sqlalchemy import exc, text
 
 from sagas.runtime import broker_connections
@@ -119,9 +120,21 @@ def test_the_prefetch_count_is_restored_by_the_consumers_own_loop(consumer):
     assert len(consumer._pending_operations) == 1
 
 
+def test_a_loop_without_a_hub_ends_once_a_write_has_failed(consumer, server):
+    with Connection(server(servers.RabbitMQ).url) as consumer.connection:
+        internals.Workarounds(consumer).start(consumer)
+        opened = consumer.connection.connection
+        opened.sock.shutdown(socket.SHUT_WR)
+        with pytest.raises(BrokenPipeError):
+            opened.send_heartbeat()
+        with pytest.raises(ConnectionAbortedError):
+            consumer.connection.drain_events(timeout=1)
+
+
 def test_a_worker_outwaits_the_control_queue_of_its_lost_connection(consumer):
     [control] = [step for step in consumer.steps if isinstance(step, Control)]
     control.box = Mock(**{"start.side_effect": [ResourceLocked(), ResourceLocked(), None]})
+    consumer.connection = consumer.app.connection_for_read()
     internals.Workarounds(consumer).start(consumer)
     consumer.restart_count = 0
     with pytest.raises(ResourceLocked):

@@ -232,6 +232,8 @@ class Workarounds(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, consumer: Any) -> None:
         if self._on_redis:
             _drop_malformed_envelopes(consumer.task_consumer.channel)
+        if not consumer.hub and consumer.connection.transport.driver_type == "amqp":
+            _notice_failed_writes(consumer.connection)
         if not self._has_started:
             self._has_started = True
             _outwait_own_control_queue(consumer)
@@ -261,6 +263,18 @@ def _restore_prefetch_from_the_loop(consumer: Any) -> None:
     """After a reconnect, a pool's thread would read RabbitMQ's reply, and garble the connection."""
     restore = consumer._restore_prefetch_count_after_connection_restart
     consumer._restore_prefetch_count_after_connection_restart = partial(consumer.call_soon, restore)
+
+
+def _notice_failed_writes(connection: Any) -> None:
+    """After an acknowledgement fails, gevent's loop would read a new connection with no queues."""
+    opened, drain_events = connection.connection, connection.drain_events
+
+    def drain_or_fail(**options: Any) -> Any:
+        if not opened.connected:
+            raise ConnectionAbortedError("a write to the broker has failed")
+        return drain_events(**options)
+
+    connection.drain_events = drain_or_fail
 
 
 def _outwait_own_control_queue(consumer: Any) -> None:
