@@ -37,6 +37,7 @@ from sagas.runtime import registry, retention
 from sagas.runtime.engine import Engine
 from sagas.runtime.framework import framework_of
 from sagas.runtime.unit_of_work import UnitOfWork
+from sagas.store.failures import UNAVAILABLE
 
 if TYPE_CHECKING:
     from sagas.api.connections import AsyncJoinable, Joinable
@@ -293,9 +294,16 @@ class Run:
             return Status(self._engine, wait.found, self._unit)
         if not wait.should_look:
             return None
-        if self._engine.store.reads.state(self.id, self._unit().execute) not in (None, *RESTING):
+        unit, wait.outage = self._unit(), None
+        try:
+            if self._engine.store.reads.state(self.id, unit.execute) not in (None, *RESTING):
+                return None
+            status = self.status()
+        except UNAVAILABLE as error:
+            if unit.in_transaction:
+                raise
+            wait.outage = error
             return None
-        status = self.status()
         return status if status.state in RESTING else None
 
     def _wait(self, timeout: Duration | None, wake: Callable[[], object]) -> Wait:

@@ -15,6 +15,7 @@ from sagas.core.draft import work_of
 from sagas.core.errors import ConfigurationError, NotFound
 from sagas.core.events import Entry
 from sagas.core.fanout import stored_result
+from sagas.core.items import LazyItems
 from sagas.core.moves import advice_for
 from sagas.core.plan import RECONCILE, is_hook, step_of
 from sagas.core.repairs import obstacle_to_waking
@@ -274,6 +275,7 @@ class Status:
         if self._needs_database:
             self._engine.store.reads.whole(self._snapshot.run, self._unit().execute)
             self.history, self.blocked_by, self.paused, self.stalled, self.steps, self.hooks  # noqa: B018
+            self._failure_data  # noqa: B018
         return self
 
     @cached_property
@@ -378,9 +380,13 @@ class Status:
 
     @property
     def _needs_database(self) -> bool:
-        inline, progress = self._snapshot.inline, self._snapshot.run.progress
+        progress = self._snapshot.run.progress
         is_at_work = bool(progress.live) or progress.locking is Locking.WAITING
-        return is_at_work or inline is None or inline.history is None
+        return is_at_work or not self._has_history
+
+    @property
+    def _has_history(self) -> bool:
+        return (inline := self._snapshot.inline) is not None and inline.history is not None
 
     @property
     def _failure(self) -> Failure | None:
@@ -390,7 +396,9 @@ class Status:
     @cached_property
     def _failure_data(self) -> str | None:
         run, failure = self._snapshot.run, self._failure
-        return self._engine.store.reads.with_items(run, lambda: run.failure_data(failure))
+        data = self._engine.store.reads.with_items(run, lambda: run.failure_data(failure))
+        self._check_not_pruned_since(bool(failure) and isinstance(run.operations, LazyItems))
+        return data
 
     @cached_property
     def _output_name(self) -> str | None:
@@ -408,6 +416,7 @@ class Status:
     @cached_property
     def _entries(self) -> list[tuple[datetime, Entry]]:
         found = self._engine.store.reads.history(self._snapshot, lambda: self._unit().execute)
+        self._check_not_pruned_since(not self._has_history)
         return [(datetime.fromtimestamp(at, UTC), entry) for at, entry in found]
 
     @cached_property
@@ -421,7 +430,15 @@ class Status:
     @cached_property
     def _run(self) -> RunState:
         run = self._snapshot.run
-        return replace(run, operations=self._engine.store.reads.whole(run))
+        operations = self._engine.store.reads.whole(run)
+        self._check_not_pruned_since(isinstance(run.operations, LazyItems))
+        return replace(run, operations=operations)
+
+    def _check_not_pruned_since(self, has_read_more: bool) -> None:
+        """What is read after the snapshot would be empty, and pass for the truth."""
+        if has_read_more and not self.pruned:
+            if self._engine.store.reads.is_pruned(self.id, self._unit().execute):
+                raise NotFound(f"run {self.id} was erased or pruned after this status was read")
 
     @cached_property
     def _stored_results(self) -> dict[str, str]:

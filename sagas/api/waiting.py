@@ -28,6 +28,7 @@ class Wait(ExitStack):
         self._notifier = notifier_of(engine.store) if can_listen else None
         self._has_joined, self._began = False, monotonic()
         self.found: Snapshot | None = None  # the run at rest, if the notifier has read it
+        self.outage: Exception | None = None  # which kept the last look from the database
 
     def __enter__(self) -> Self:
         if self._notifier:
@@ -47,9 +48,9 @@ class Wait(ExitStack):
 
     def next_pause(self) -> float:
         if (waited := monotonic() - self._began) >= self._limit:
-            raise TimeoutError(
-                f"run {self._run_id} has not ended or parked after {self._limit:g} s"
-            )
+            state = "cannot be read" if self.outage else "has not ended or parked"
+            message = f"run {self._run_id} {state} after {self._limit:g} s"
+            raise TimeoutError(message) from self.outage
         self._join_others(waited)
         pause = LONGEST_PAUSE if self._is_covered else min(0.0003 + waited / 10, MAX_POLL_PAUSE)
         return min(pause, self._limit - waited)

@@ -27,7 +27,7 @@ from sagas.store.session_settings import SessionSettings
 T = TypeVar("T")
 
 # As many async starts can share a commit. The loop's own few threads are left to the application.
-_threads = PerProcess(lambda: ThreadPoolExecutor(64, "sagas-async"))
+_threads = PerProcess(lambda: ThreadPoolExecutor(256, "sagas-async"))
 
 
 class RollBack(Exception):
@@ -98,8 +98,9 @@ class Framework:
         return joining.join(engine, connection)
 
     def in_thread(self, call: Callable[[], T]) -> Awaitable[T]:
-        """Makes a blocking call for async code."""
-        return asyncio.get_running_loop().run_in_executor(_threads(), copy_context().run, call)
+        """Makes a blocking call for async code. It goes on even if its task is cancelled."""
+        loop = asyncio.get_running_loop()
+        return asyncio.shield(loop.run_in_executor(_threads(), copy_context().run, call))
 
     def around_handler(self) -> AbstractContextManager[object]:
         return nullcontext()

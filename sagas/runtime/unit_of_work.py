@@ -1,10 +1,12 @@
 """How calling code reaches the saga database: on our own connections, or in its transaction."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from sqlalchemy.exc import DBAPIError
 
+from sagas.core.errors import Refused
 from sagas.core.events import Event
 from sagas.runtime.engine import Committed, Engine, Proposal
 from sagas.store.changes import NewRun
@@ -12,6 +14,8 @@ from sagas.store.database import Execute
 from sagas.store.failures import is_lock_timeout
 from sagas.store.reads import LONG
 from sagas.store.records import PlanRecord
+
+_KEY_PAUSES = (0, 0.01, 0.05, 0.1, 0.2, 0.4, *[1] * 14)  # seconds, before each try
 
 
 class UnitOfWork:
@@ -53,14 +57,27 @@ class UnitOfWork:
             yield self.execute
 
     def create(self, plan: PlanRecord, new: Sequence[NewRun], execute: Execute) -> dict[str, float]:
-        """Single starts that commit by themselves share a statement with others at that moment."""
-        if execute is self.engine.database.execute and len(new[0].change.before.input) < LONG:
+        """Single starts that commit by themselves share a statement with others at that moment.
+
+        While an open transaction has its key, one tries again, and holds no connection meanwhile.
+        """
+        engine = self.engine
+        if execute is not engine.database.execute:
+            return engine.store.commits.create(plan, new, execute)
+        for pause in _KEY_PAUSES:
+            if pause:
+                time.sleep(pause)
             try:
-                return self.engine.shared_starts()((plan, new))
+                if not pause and len(new[0].change.before.input) < LONG:
+                    return engine.shared_starts()((plan, new))
+                return engine.store.commits.create(plan, new, execute, patient=False)
             except DBAPIError as error:
-                if not is_lock_timeout(error):  # an open transaction has the key, so it waits alone
+                if not is_lock_timeout(error):
                     raise
-        return self.engine.store.commits.create(plan, new, execute)
+        raise Refused(
+            f"another transaction has started this {plan.plan.saga} key, and is still open after "
+            f"{sum(_KEY_PAUSES):.0f} s; start it again once that has ended"
+        )
 
     def after_commit(self, committed: Sequence[Committed]) -> None:
         self.engine.announce(committed)

@@ -2,6 +2,7 @@
 they are. Planning one costs PostgreSQL several times as much as running it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from sqlalchemy import Engine, event, exc
@@ -13,6 +14,8 @@ from sagas.store.pooled import IS_INSTALLED, NOT_CALLABLE, PooledStatement
 _CURSOR = "sagas_cursor"
 # A plan is kept for good, so it must suit a large table even if it is made for an empty one.
 _SETTINGS = "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off"
+# Or a statement that we have given up on would keep its connection for as long as it is blocked.
+_END_WITH_CLIENT = "SET client_connection_check_interval = '1s'"
 
 
 class _Compiled(NamedTuple):
@@ -91,10 +94,12 @@ def prepare_nothing(connection: Any, _: object) -> None:
 
 
 def _set_up(connection: Any, record: Any) -> None:
-    from psycopg import RawCursor
+    from psycopg import Error, RawCursor
 
     connection.autocommit = True
     if is_direct := has_own_session(connection):
         connection.prepare_threshold = 2**31  # only those that ask
         connection.execute(_SETTINGS)
+        with suppress(Error):  # before PostgreSQL 14, and on Windows
+            connection.execute(_END_WITH_CLIENT)
     record.info[_CURSOR] = RawCursor(connection), is_direct

@@ -227,6 +227,9 @@ class Reads:
         rows = execute(self._state, {"run_id": run_id})
         return State(rows[0][0].removeprefix(PRUNED)) if rows else None
 
+    def is_pruned(self, run_id: str, execute: Execute) -> bool:
+        return all(row[0].startswith(PRUNED) for row in execute(self._state, {"run_id": run_id}))
+
     def history(self, of: Snapshot, execute: Callable[[], Execute]) -> list[tuple[float, Entry]]:
         """Needs no connection for a small run that was loaded with its history."""
         commits: list[Any] = []

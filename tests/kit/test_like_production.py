@@ -1,8 +1,10 @@
 """The sandbox runs the production executor and store, so it cannot disagree with them."""
 
 import pytest
+from pydantic import create_model
 from sqlalchemy import create_engine, event, text
 
+import sagas
 from sagas import Context, Retry, Saga
 from sagas.testing import Sandbox
 from tests.apps.orders import Order
@@ -42,6 +44,17 @@ def test_a_run_can_be_erased(sandbox):
     sandbox.run(saga, {"order_id": "o-1"})
     saga.get("o-1").erase()
     assert saga.get("o-1").status().pruned
+
+
+@pytest.mark.parametrize("part", ["results", "steps", "history"])
+def test_a_status_from_before_an_erasure_gives_no_empty_parts(sandbox, part):
+    saga = sagas.Saga("wide", input=create_model("Wide", id=str, items=list[int]), key="id")
+    saga.step(name="double", each={"item": "items"})(lambda item: 2 * item)
+    status = sandbox.run(saga, {"id": "o-1", "items": list(range(40))})
+    saga.get("o-1").erase()
+    for _ in range(2):
+        with pytest.raises(sagas.NotFound, match="erased or pruned after this status was read"):
+            getattr(status, part)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,21 @@
 """Single starts at the same moment share a statement, and each keeps its own answer."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Event
+from unittest.mock import Mock
 
+import psycopg
 import pytest
 from sqlalchemy import create_engine
 
 import sagas
-from sagas.runtime import group_commit
+from sagas.runtime import group_commit, unit_of_work
 from tests.support.waiting import until
+
+BLOCKED = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() "
+    "AND wait_event_type = 'Lock'"
 
 
 @pytest.fixture
@@ -61,3 +68,45 @@ def test_a_key_that_an_open_transaction_holds_delays_only_its_own_start(cluster,
             assert not held.done()
         assert held.result().created
     assert "has not answered" not in caplog.text
+
+
+def test_starts_that_wait_for_a_key_hold_no_connection_and_then_say_why(cluster, monkeypatch):
+    monkeypatch.setattr(unit_of_work, "_KEY_PAUSES", (0, 1))
+    with ThreadPoolExecutor(30) as pool, holding(cluster, "held"):
+        resumed, sleep = Event(), Mock(side_effect=lambda _: resumed.wait(60))
+        monkeypatch.setattr(unit_of_work, "time", Mock(sleep=sleep))
+        starts = [pool.submit(cluster.start, "plain", "held") for _ in range(30)]
+        until(lambda: len(sleep.call_args_list) == 30)
+        assert cluster.sql(BLOCKED) == []
+        assert cluster.start("plain", "free").created
+        resumed.set()
+        for each in starts:
+            with pytest.raises(sagas.Refused, match="another transaction has started this plain"):
+                each.result()
+
+
+def test_a_statement_that_is_given_up_ends_on_the_server(cluster, monkeypatch):
+    run = cluster.start("plain")
+    monkeypatch.setattr(cluster.engine.database._prepared, "_patience", 0.2)
+    with psycopg.connect(cluster.config["saga_database_url"]) as connection:
+        connection.execute("SELECT FROM sagas_runs FOR UPDATE")
+        with ThreadPoolExecutor(1) as pool:
+            cancel = pool.submit(run.cancel)
+            [first] = until(lambda: cluster.sql(BLOCKED))[:1]
+            until(lambda: first not in cluster.sql(BLOCKED))
+            connection.rollback()
+            assert cancel.result().state == "failed"
+
+
+def test_async_starts_go_on_though_their_tasks_are_cancelled(cluster):
+    async def main():
+        starts = [saga.start_async({"order_id": f"o-{n}"}) for n in range(300)]
+        tasks = list(map(asyncio.create_task, starts))
+        await asyncio.sleep(0)
+        assert all(each.cancel() for each in tasks)
+
+    saga, shared = cluster.sagas["plain"], cluster.engine.shared_starts()
+    shared.is_busy = True  # so that every thread waits, and the other starts wait for a thread
+    asyncio.run(main())
+    shared._hand_over()
+    until(lambda: cluster.sql("SELECT count(*) FROM sagas_runs") == [(300,)])

@@ -9,7 +9,7 @@ from threading import current_thread
 
 import psycopg
 import pytest
-from sqlalchemy import event
+from sqlalchemy import event, exc
 
 from sagas.api.waiting import Wait
 from sagas.runtime import notifier
@@ -161,6 +161,17 @@ def test_waiters_outlast_the_listening_connection(cluster, waiter):
     until(lambda: cluster.sql(LISTENERS))
     second.cancel()
     assert futures[1].result(60).state == "failed"
+
+
+def test_waiters_outlast_the_database(cluster, postgres, waiter):
+    future = waiter(run := cluster.start("plain"))
+    postgres.stop()
+    with pytest.raises(TimeoutError, match=r"cannot be read after 0\.3 s") as raised:
+        run.wait(0.3)
+    assert isinstance(raised.value.__cause__, exc.OperationalError)
+    postgres.start()
+    run.cancel()
+    assert future.result(60).state == "failed"
 
 
 def test_the_connection_is_closed_once_nobody_waits(cluster, monkeypatch):
