@@ -7,6 +7,7 @@ from itertools import count
 from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import get_ident
 
 import pytest
 from billiard.exceptions import SoftTimeLimitExceeded
@@ -73,7 +74,7 @@ class RuntimeWorld(Scenario):
 
     def play(self):
         with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as folder:
-            self.folder = Path(folder)
+            self.folder, self._real_thread = Path(folder), get_ident()
             self.server.reset(dead_entries=self.random.choice([0, 5000, 100_000]))
             self.network = Network(self, self.server, patch)
             patches.install(self.kernel, patch)
@@ -185,6 +186,8 @@ class RuntimeWorld(Scenario):
 
     def _on_log(self, record):
         """The product logs an error that it did not expect, and goes on."""
+        if get_ident() != self._real_thread:
+            return  # from a real thread that an earlier test left behind
         error = sys.exception()
         if record.levelno >= logging.ERROR and not hasattr(record, "event"):
             if not isinstance(error, SoftTimeLimitExceeded):
