@@ -14,8 +14,10 @@ import sagas
 from sagas.runtime import group_commit, unit_of_work
 from tests.support.waiting import until
 
-BLOCKED = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() "
+BLOCKED = (
+    "SELECT pid FROM pg_stat_activity WHERE datname = current_database() "
     "AND wait_event_type = 'Lock'"
+)
 
 
 @pytest.fixture
