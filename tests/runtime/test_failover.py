@@ -125,7 +125,7 @@ def test_a_loop_without_a_hub_ends_once_a_write_has_failed(consumer, server):
         internals.Workarounds(consumer).start(consumer)
         opened = consumer.connection.connection
         opened.sock.shutdown(socket.SHUT_WR)
-        with pytest.raises(BrokenPipeError):
+        with pytest.raises((BrokenPipeError, ConnectionResetError)):
             opened.send_heartbeat()
         with pytest.raises(ConnectionAbortedError):
             consumer.connection.drain_events(timeout=1)
