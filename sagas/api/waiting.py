@@ -48,8 +48,8 @@ class Wait(ExitStack):
 
     def next_pause(self) -> float:
         if (waited := monotonic() - self._began) >= self._limit:
-            state = "cannot be read" if self.outage else "has not ended or parked"
-            message = f"run {self._run_id} {state} after {self._limit:g} s"
+            state = "cannot be read after" if self.outage else "has not ended or parked after"
+            message = f"run {self._run_id} {state} {self._limit:g} s"
             raise TimeoutError(message) from self.outage
         self._join_others(waited)
         pause = LONGEST_PAUSE if self._is_covered else min(0.0003 + waited / 10, MAX_POLL_PAUSE)
