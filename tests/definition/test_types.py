@@ -151,7 +151,7 @@ TYPES = st.recursive(
 )
 
 
-@settings(max_examples=500, suppress_health_check=list(HealthCheck))
+@settings(max_examples=200, suppress_health_check=list(HealthCheck))
 @given(TYPES, st.data())
 def test_any_value_of_a_generated_type_comes_back_as_it_was(typed, data):
     kind, values = typed

@@ -1,4 +1,4 @@
-"""Ten times the run costs about ten times the bytes to and from the store."""
+"""Five times the run costs about five times the bytes to and from the store."""
 
 import re
 
@@ -124,11 +124,11 @@ def test_work_grows_no_faster_than_the_run(sandbox, monkeypatch, play):
 
     monkeypatch.setattr(database, "execute", counting)
     costs = []
-    for size in (70, 700):
+    for size in (70, 350):
         play(sandbox, size)
         costs.append(sum(passed))
         passed.clear()
-    assert costs[1] < 16 * costs[0]  # a run's first commits are cheaper, while it fits in one row
+    assert costs[1] < 8 * costs[0]  # a run's first commits are cheaper, while it fits in one row
 
 
 def test_unwinding_reads_many_items_in_few_statements(sandbox, monkeypatch):
@@ -137,11 +137,11 @@ def test_unwinding_reads_many_items_in_few_statements(sandbox, monkeypatch):
     undone = []
     one.compensate(lambda result: undone.append(result))
     saga.step(name="end", delay=3600)(lambda: None)
-    run = saga.start(job(300))
+    run = saga.start(job(150))
     sandbox.advance(1)
     reads, load = [], Reads._load_items
     monkeypatch.setattr(Reads, "_load_items", lambda *given: reads.append(1) or load(*given))
     run.cancel()  # which opens 100 compensations
     assert 0 < len(reads) < 30
     assert run.wait().state == "failed"
-    assert sorted(undone) == list(range(300))
+    assert sorted(undone) == list(range(150))

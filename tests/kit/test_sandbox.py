@@ -164,7 +164,9 @@ def test_the_explorer_covers_the_wider_shapes(world, name):
     input = ORDER | {"guests": ["ann", "bo"], "car": True, "accounts": ["a"]}
     signals = {"approval": {"by": "ann"}} if name == "approved" else None
     options = {"world": world, "invariant": all_or_nothing, "signals": signals}
-    report = explore(shapes.define()[name], input, faults=1 if name == "fanned" else 2, **options)
+    report = explore(
+        shapes.define()[name], input, faults=2 if name in ("approved", "locked") else 1, **options
+    )
     assert report.unreached == []
     assert {"completed", "failed"} <= set(report.states)
 

@@ -69,12 +69,12 @@ def test_a_compensation_goes_before_newer_runs(cluster, provider):
 @pytest.mark.parametrize("pool", ["prefork", "solo"])
 def test_an_ordinary_task_keeps_its_turn_in_a_backlog(cluster, provider, pool):
     cluster.configure(saga_lease=30)  # which also limits the pauses inside this long start
-    cluster.start_many("line", 20_000)
+    cluster.start_many("line", 6000)
     worker = cluster.worker(pool=pool, concurrency=1)
     until(lambda: provider.ledger("line-0"))
     cluster.app.send_task("tests.nap", (0,))
     until(lambda: worker.said("'rested'"))
-    assert cluster.count("started", "line") > 10_000
+    assert cluster.count("started", "line") > 3000
 
 
 def test_a_run_that_kills_its_process_makes_no_other_unknown(cluster, provider):

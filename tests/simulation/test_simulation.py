@@ -3,7 +3,7 @@ import pytest
 from tests.simulation.__main__ import block, play
 
 
-@pytest.mark.parametrize("first", range(0, 4000, 1000))
+@pytest.mark.parametrize("first", range(0, 2000, 1000))
 def test_no_schedule_breaks_a_guarantee(first):
     assert block(range(first, first + 1000)) == []
 

@@ -59,7 +59,6 @@ def install(kernel, patch):
         kernel.after(seconds, lambda: timers.get(key) is own and process.spawn(fire))
 
     stand_ins = [
-        (time, SimpleNamespace(sleep=kernel.sleep, monotonic=monotonic)),
         (time.sleep, kernel.sleep),
         (time.monotonic, monotonic),
         (time.time, lambda: kernel.now),
@@ -76,7 +75,9 @@ def install(kernel, patch):
         (watchdog.set_timer, set_timer),
         (watchdog.clear_timer, lambda key: timers.pop(key, None)),
     ]
-    by_identity = {id(real): own for real, own in stand_ins}
+    by_identity = {id(real): _on_this_thread(own, real) for real, own in stand_ins}
+    clock = {name: by_identity[id(getattr(time, name))] for name in ("sleep", "monotonic")}
+    by_identity[id(time)] = SimpleNamespace(**clock)
     for module in [each for name, each in sys.modules.items() if name.startswith("sagas.runtime.")]:
         for name, value in list(vars(module).items()):
             if id(value) in by_identity:
@@ -85,6 +86,12 @@ def install(kernel, patch):
     patch.setattr(threads, "_backgrounds", [])
     patch.setattr(host, "_stopping", set())
     patch.setattr(journal.Journal, "close", _unless_killed(journal.Journal.close))
+
+
+def _on_this_thread(own, real):
+    """The threads that earlier tests have left behind are no part of the simulation."""
+    ours = threading.get_ident()
+    return lambda *given, **named: (own if threading.get_ident() == ours else real)(*given, **named)
 
 
 def _unless_killed(close):
