@@ -174,7 +174,9 @@ def test_work_from_a_long_transaction_is_ready_without_a_sweep(cluster, worker, 
     until(lambda: cluster.engine.store.work.lanes("celery"))
 
 
-def test_work_from_an_old_snapshot_is_ready_at_once(cluster, worker):
+def test_work_from_an_old_snapshot_is_ready_at_once(cluster, worker, monkeypatch):
+    # Or the sender's thread might move it to another era, between the look and the reservation.
+    monkeypatch.setattr(cluster.engine.store.eras, "bring_forward", lambda _: None)
     engine = create_engine(cluster.engine.database.url, isolation_level="REPEATABLE READ")
     with engine.begin() as connection:
         connection.exec_driver_sql("SELECT 1")

@@ -114,7 +114,9 @@ class Postgres(Server):
         name = f"test_{token_hex(6)}"
         template = copy_of.rpartition("/")[2] if copy_of else "template1"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+            # From PostgreSQL 15 on, the default also logs every page, which takes twice as long.
+            how = "STRATEGY FILE_COPY" if connection.info.server_version >= 150_000 else ""
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template} {how}")
         return self.url(name)
 
     def drop_database(self, url):
