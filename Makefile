@@ -33,6 +33,7 @@ FLOORS_SLICE := $(SLICE) \
 	tests/operators/test_commands.py::test_finding_grouping_and_repairing_many[sqlite] \
 	tests/processes/test_brokers.py::test_orders_complete_and_unwind[postgresql-rabbitmq-threads] \
 	tests/processes/test_brokers.py::test_runs_outlive_a_broken_broker[redis-restart] \
+	tests/processes/test_brokers.py::test_a_garbage_collection_does_not_stop_a_worker_from_reading_redis \
 	tests/upgrade/test_upgrade.py::test_old_runs_read_as_they_did_and_keep_their_keys
 
 .PHONY: demo test test-quick test-floors test-newest lint docs bench simulate fuzz chaos .env

@@ -1,10 +1,12 @@
 """What the tests' workers, beat, Flower and CLI load."""
 
+import gc
 import json
 import os
 import time
 
 from celery import Celery
+from celery.worker.control import control_command
 
 import sagas
 from tests.apps.orders import define_all
@@ -19,3 +21,11 @@ define_all()
 def nap(seconds):
     time.sleep(seconds)
     return "rested"
+
+
+@control_command()
+def collect_garbage(state):
+    """With a connection among it, as kombu leaves behind."""
+    pool = state.consumer.task_consumer.channel.async_pool
+    pool.connection_class(**pool.connection_kwargs)
+    return gc.collect()

@@ -75,6 +75,15 @@ def test_runs_outlive_a_broken_broker(make_cluster, broker, fault):
     assert worker.alive
 
 
+def test_a_garbage_collection_does_not_stop_a_worker_from_reading_redis(cluster):
+    worker = cluster.worker()
+    assert cluster.start("plain", "before").wait(60).state == "completed"
+    assert cluster.app.control.broadcast("collect_garbage", reply=True, limit=1, timeout=60)
+    for number in range(3):
+        assert cluster.start("plain", f"after-{number}").wait(60).state == "completed"
+    assert worker.alive
+
+
 def test_a_message_lost_from_a_queue_that_never_empties_is_sent_again(cluster, provider):
     lost = cluster.start("plain", "lost")
     cluster.broker.flush(QUEUES)

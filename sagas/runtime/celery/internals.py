@@ -12,6 +12,7 @@ from types import coroutine
 from typing import Any
 
 import celery
+import kombu
 from amqp import ResourceLocked
 from billiard.einfo import ExceptionInfo
 from celery import Celery, Task, _state, bootsteps, signals
@@ -232,6 +233,8 @@ class Workarounds(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, consumer: Any) -> None:
         if self._on_redis:
             _drop_malformed_envelopes(consumer.task_consumer.channel)
+        if self._on_redis and consumer.hub and kombu.VERSION[:2] < (5, 7):
+            _keep_polling(consumer.connection.transport.cycle)
         if not consumer.hub and consumer.connection.transport.driver_type == "amqp":
             _notice_failed_writes(consumer.connection)
         if not self._has_started:
@@ -257,6 +260,17 @@ def _survive_redis_restart(consumer: Any) -> None:
         handle(error)
 
     consumer.on_connection_error_after_connected = on_connection_error
+
+
+def _keep_polling(cycle: Any) -> None:
+    """kombu stops reading its queues when any connection closes, even as garbage."""
+    stop_polling = cycle._on_connection_disconnect
+
+    def on_disconnect(closed: Any) -> None:
+        if any(client.connection is closed for _, client, _ in list(cycle._chan_to_sock)):
+            stop_polling(closed)
+
+    cycle._on_connection_disconnect = on_disconnect
 
 
 def _restore_prefetch_from_the_loop(consumer: Any) -> None:
