@@ -158,7 +158,9 @@ def test_celerys_rate_limit_counts_each_command(make_services):
     cluster.worker(concurrency=1)
     service = cluster.service(TEST_RATE_LIMIT="1000/s", **NEVER_SLOW)
     assert complete(runs)
-    assert all(f"Task stock.reserve[{run.id}:reserve:1] received" in service.output for run in runs)
+    # A message that a worker's poll sends again has a suffix.
+    received = re.findall(r"stock\.reserve\[([\w-]+):reserve:1(?::\w+)?\] received", service.output)
+    assert set(received) == {run.id for run in runs}
 
 
 def test_a_pause_and_a_limit_hold_for_commands_that_are_on_their_way(cluster, provider):

@@ -145,6 +145,8 @@ class Cluster:
             process.kill()
             said = re.sub(r"(?m)^ +(\. |\x27)sagas\..*\n", "", process.output)
             print(f"--- {process.log.name}\n{said[-6000:]}")
+        # Its threads outlive the test, and must not meet the sagas that the next is defining.
+        self.engine.sagas = dict(self.engine.sagas)
         self.provider.close()
         self.engine.database.close()
 
