@@ -61,6 +61,13 @@ def install(folder, patch=setattr):
         return _list_length(*arguments) if Path(folder, "lists").exists() else 1
 
     def publish(producer, body, routing_key=None, **options):
+        """Responses to several requests may share a message, and a rule sees only the first."""
+        is_response = (routing_key or "").startswith("sagas.responses.")
+        splits = is_response and not Path(folder, "lists").exists()
+        for part in body.split("\n") if splits else [body]:
+            publish_one(producer, part, routing_key, **options)
+
+    def publish_one(producer, body, routing_key, **options):
         fault = fault_for(*_identify(body, routing_key or "", options))
         if fault == "die":
             os.killpg(0, signal.SIGKILL)
